@@ -1,0 +1,1 @@
+"""Times full-size architectures, prompt to PIL image, against diffusers and the plain TensorRT recipe."""

@@ -1,0 +1,103 @@
+"""Runs the contenders: one process each, set up side by side from empty caches, then timed one at a time."""
+
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from demo_pipeline import status
+from demo_pipeline.benchmark.cases import CASES, PROMPT
+from demo_pipeline.errors import BackendError
+
+logger = logging.getLogger(__name__)
+
+WARM_UPS = 2
+MEGABYTE = 2**20
+
+
+def race(cases: Sequence[str], contenders: Sequence[str]) -> Iterator[dict[str, Any]]:
+    if not torch.cuda.is_available():
+        raise BackendError("the benchmark needs an NVIDIA GPU")
+    context = multiprocessing.get_context("spawn")
+    runners: list[tuple[dict[str, Any], Any, Connection]] = []
+    try:
+        for case in cases:
+            for contender in (each for each in CASES[case].contenders if each in contenders):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_contend, args=(case, contender, theirs))
+                process.start()
+                theirs.close()
+                runners.append(({"case": case, "contender": contender}, process, ours))
+        ready = [runner for runner in runners if _receive(runner[0], runner[2])]
+        for row, process, connection in ready:
+            connection.send("go")
+            if not _receive(row, connection):
+                continue
+            # What the driver gets back covers all that the process held, inside PyTorch's allocator or not.
+            held = -torch.cuda.mem_get_info()[0] + row.pop("outgrown")
+            connection.send("finish")
+            _receive(row, connection)
+            process.join()
+            held += torch.cuda.mem_get_info()[0]
+            yield row | {"peak_vram_mb": round(held / MEGABYTE), "gpu": torch.cuda.get_device_name()}
+    finally:
+        for _, process, _ in runners:
+            process.kill()
+
+
+def _receive(row: dict[str, Any], connection: Connection) -> bool:
+    try:
+        row |= connection.recv()
+    except EOFError:
+        logger.error("%s failed on %s", row["contender"], row["case"])
+        return False
+    return True
+
+
+def _contend(case_name: str, contender: str, parent: Connection) -> None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
+            os.environ[variable] = str(Path(scratch, variable))
+        from demo_pipeline.benchmark import accuracy, architectures, contenders
+
+        case = CASES[case_name]
+        pipe = architectures.seeded_pipeline(case)
+        settings = {"num_inference_steps": case.steps, "guidance_scale": case.guidance}
+
+        def generate() -> float:
+            started = time.perf_counter()
+            pipe(
+                PROMPT, height=case.size, width=case.size, generator=torch.Generator("cuda").manual_seed(0), **settings
+            )
+            return time.perf_counter() - started
+
+        started = time.perf_counter()
+        contenders.PREPARE[contender](pipe, Path(scratch))
+        generate()
+        first_image = time.perf_counter() - started
+        logger.warning("%s, %s: first image in %.0f s", case_name, contender, first_image)
+        if contender == "plain-tensorrt":
+            contenders.strip_to_plain_recipe(pipe)
+        for _ in range(WARM_UPS):
+            generate()
+        parent.send({"first_image_s": round(first_image, 1)})
+
+        parent.recv()
+        median, p95 = np.percentile([generate() * 1000 for _ in range(case.repeats)], [50, 95]).round(1).tolist()
+        outgrown = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+        parent.send({"median_ms": median, "p95_ms": p95, "outgrown": outgrown})
+
+        parent.recv()
+        details: dict[str, Any] = {}
+        if contender == "ours":
+            details["in_pytorch"] = [name for name, each in status(pipe).items() if each.pytorch_calls]
+            details["error_against_fp32"] = accuracy.engine_errors(pipe, generate)
+        parent.send(details)

@@ -1,0 +1,1 @@
+"""Makes engines from exported graphs: plans, placement, verification and the cache."""

@@ -1,0 +1,67 @@
+"""Builds TensorRT plans through Polygraphy."""
+
+import functools
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from demo_pipeline.build.target import Target
+from demo_pipeline.errors import BackendError, UnsupportedError
+from demo_pipeline.runtime import cuda
+from demo_pipeline.runtime.tensorrt import library
+
+_import_lock = threading.Lock()
+
+
+@functools.cache
+def _polygraphy_for(backend: str) -> Any:
+    """Polygraphy settles on one TensorRT when its backend is first imported."""
+    from polygraphy import config
+    from polygraphy.logger import G_LOGGER
+
+    tensorrt = library(backend)
+    if "polygraphy.backend.trt" in sys.modules and tensorrt.is_rtx != config.USE_TENSORRT_RTX:
+        raise BackendError(
+            f"Polygraphy has loaded the other TensorRT in this process, so it cannot build for {backend}"
+        )
+    config.USE_TENSORRT_RTX = tensorrt.is_rtx
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1  # it prints to standard output
+    from polygraphy.backend import trt
+
+    trt.util.TRT_LOGGER = tensorrt.log
+    return trt
+
+
+def build_plan(onnx: bytes | Path, profile: Mapping[str, Sequence[tuple[int, ...]]], target: Target) -> bytes:
+    """`profile` holds the smallest, usual and largest shape of each input that varies."""
+    from polygraphy.exception import PolygraphyException
+
+    with _import_lock:
+        polygraphy = _polygraphy_for(target.backend)
+    tensorrt, options = library(target.backend), target.options
+    if target.has_gpu:
+        cuda.call("cudaSetDevice", target.device.index)
+    shapes = polygraphy.Profile()
+    for name, bounds in profile.items():
+        shapes.add(name, *bounds)
+    settings = {"profiles": [shapes], "builder_optimization_level": options.optimization_level}
+    timing_cache = None if tensorrt.is_rtx or not options.timing_cache else str(options.timing_cache)
+    try:
+        if isinstance(onnx, bytes):
+            builder, network, parser = polygraphy.network_from_onnx_bytes(onnx, strongly_typed=True)
+        else:
+            builder, network, parser = polygraphy.network_from_onnx_path(str(onnx), strongly_typed=True)
+        if tensorrt.is_rtx:
+            from polygraphy.backend.tensorrt_rtx import create_config_rtx
+
+            config = create_config_rtx(builder, network, use_gpu=target.has_gpu, **settings)
+            # Without it the runtime may allocate while it runs, which a CUDA graph cannot capture.
+            config.set_flag(tensorrt.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+        else:
+            settings |= {"load_timing_cache": timing_cache, "tactic_sources": None if options.build_all_tactics else []}
+            config = polygraphy.create_config(builder, network, tf32=True, **settings)
+        return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config, timing_cache))
+    except PolygraphyException as error:
+        raise UnsupportedError(f"{target.backend} could not build it: {tensorrt.first_error()}") from error

@@ -1,0 +1,77 @@
+"""Which runtime the engines are for, and how they are arranged for it."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime
+import torch
+
+from demo_pipeline.errors import BackendError
+from demo_pipeline.options import Options
+from demo_pipeline.runtime.tensorrt import library
+
+ANY_GPU = "any"
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: torch.device
+    options: Options
+
+    @property
+    def is_tensorrt(self) -> bool:
+        return self.backend != "onnxruntime"
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_baked(self) -> bool:
+        """Standard TensorRT defaults to the one arrangement that it is known to run."""
+        if self.options.weights != "auto":
+            return self.options.weights == "baked"
+        return self.backend == "tensorrt" and not self.options.low_vram and self.options.placement != "pytorch"
+
+    @property
+    def rewrites(self) -> list[str]:
+        """They arrange weights that are bound by address, for a GPU."""
+        wanted = ("channels_last", "fused_projections") if self.is_tensorrt and not self.is_baked else ()
+        return [name for name in wanted if name not in self.options.disable]
+
+    @property
+    def placement(self) -> str:
+        is_unmeasurable = self.options.placement == "measured" and not self.has_gpu
+        return "engine" if self.is_baked or is_unmeasurable else self.options.placement
+
+    def key(self) -> dict[str, Any]:
+        key = {"backend": self.backend, "placement": self.placement, "rewrites": self.rewrites}
+        if not self.is_tensorrt:
+            return key | {"runtime": onnxruntime.__version__, "opset": self.options.onnx_opset}
+        return key | {
+            "runtime": library(self.backend).trt.__version__,
+            "gpu": torch.cuda.get_device_name(self.device) if self.has_gpu else ANY_GPU,
+            "opset": self.options.onnx_opset,
+            "optimization level": self.options.optimization_level,
+            "all tactics": self.options.build_all_tactics and self.backend == "tensorrt",
+        }
+
+
+def choose_target(options: Options, device: torch.device) -> Target:
+    backend, has_gpu = options.backend, device.type == "cuda"
+    if device.type not in ("cpu", "cuda"):
+        raise BackendError(f"the pipeline is on {device}: engines run on an NVIDIA GPU or the CPU")
+    if backend == "auto" and (has_gpu or options.build_only):
+        # The tested runtime, wherever it is installed.
+        backend = "tensorrt" if has_gpu and not importlib.util.find_spec("tensorrt_rtx") else "tensorrt-rtx"
+    elif backend == "auto":
+        backend = "onnxruntime"
+    if backend == "onnxruntime" and has_gpu:
+        raise BackendError(f"--backend onnxruntime runs on the CPU, and the pipeline is on {device}")
+    needs_gpu = not options.onnx_export_only and not (options.build_only and backend == "tensorrt-rtx")
+    if backend != "onnxruntime" and needs_gpu and not has_gpu:
+        cause = "the pipeline is on the CPU" if torch.cuda.is_available() else "PyTorch finds none"
+        raise BackendError(f"--backend {backend} needs an NVIDIA GPU, and {cause}: try --backend onnxruntime")
+    return Target(backend, device, options)

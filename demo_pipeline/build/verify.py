@@ -1,0 +1,32 @@
+"""Compares an engine's results with PyTorch's."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from demo_pipeline.errors import UnsupportedError
+
+# Both sides round, each in its own way. fp32 leaves room for TF32, which both use on a GPU.
+TOLERANCES = {torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    expected = expected.float()
+    return float((actual.float() - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterable[torch.dtype]) -> float:
+    """The largest relative L2 error, if the coarsest of `dtypes` can account for it."""
+    tolerance = max((TOLERANCES.get(dtype, 0) for dtype in dtypes), default=0) or TOLERANCES[torch.float32]
+    worst = 0.0
+    for ours, theirs in zip(actual, expected, strict=True):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise UnsupportedError(
+                f"the engine gave {ours.dtype} {[*ours.shape]}, not {theirs.dtype} {[*theirs.shape]}"
+            )
+        error = relative_error(ours, theirs)
+        if not error <= tolerance:  # NaN fails too
+            raise UnsupportedError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance}")
+        worst = max(worst, error)
+    return worst

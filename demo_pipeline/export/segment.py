@@ -1,0 +1,120 @@
+"""A run of nodes as an ONNX model of its own, named by its content."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.tensor_adapters import TorchTensor, to_torch_dtype
+from torch import Tensor
+
+from demo_pipeline.errors import UnsupportedError
+from demo_pipeline.export.editing import CHANNELS_LAST, dims, parameters
+from demo_pipeline.files import digest
+
+IR_VERSION = 10
+Shape = tuple[int, ...]
+
+
+class Segment:
+    def __init__(
+        self,
+        source: ir.Model,
+        members: Sequence[ir.Node],
+        taken: Sequence[ir.Value],
+        made: Sequence[ir.Value],
+        keep_names: bool,
+    ) -> None:
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": source.opset_imports[""]}, name="segment")
+        copies: dict[ir.Value, ir.Value] = {}
+
+        def add(op_type: str, operands: Sequence[ir.Value | None], settings: object, outputs: int = 1) -> ir.Node:
+            node = ir.node(op_type, operands, settings, num_outputs=outputs)  # type: ignore[arg-type]
+            graph.append(node)
+            return node
+
+        for index, value in enumerate(taken):
+            port = copies[value] = _port(ir.Value(), value, str(value.name) if keep_names else f"in{index}")
+            graph.inputs.append(port)
+            if value.meta.get(CHANNELS_LAST):
+                last = len(dims(value)) - 1
+                copies[value] = add("Transpose", [port], {"perm": [0, last, *range(1, last)]}).outputs[0]
+        for node in members:
+            for constant in node.inputs:
+                if constant is not None and constant not in copies:
+                    copies[constant] = ir.Value(name=f"constant{len(copies)}", const_value=_unnamed(constant))
+                    graph.register_initializer(copies[constant])
+            operands = [None if value is None else copies[value] for value in node.inputs]
+            copy = add(node.op_type, operands, node.attributes, len(node.outputs))
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+        for index, value in enumerate(made):
+            port = copies[value]
+            if value.meta.get(CHANNELS_LAST):
+                port = add("Transpose", [port], {"perm": [0, *range(2, len(dims(value))), 1]}).outputs[0]
+            graph.outputs.append(_port(port, value, str(value.name) if keep_names else f"out{index}"))
+        self.model = ir.Model(graph, ir_version=IR_VERSION, producer_name="demo_pipeline")
+
+    @functools.cached_property
+    def content(self) -> bytes:
+        return ir.to_proto(self.model).SerializeToString(deterministic=True)
+
+    @functools.cached_property
+    def name(self) -> str:
+        return digest(self.content)
+
+    def save_baked(self, tensors: Mapping[str, Tensor], path: Path) -> None:
+        """Write an uncut segment with its weights as constants, in a second file: one would stop at 2 GB."""
+        graph = self.model.graph
+        for value in list(graph.inputs):
+            if names := parameters(value):
+                graph.inputs.remove(value)
+                value.const_value = TorchTensor(tensors[names[0]].detach(), name=value.name)
+                graph.register_initializer(value)
+        ir.save(self.model, path, external_data=path.name + ".data")
+
+    def profile(self, symbols: Sequence[Mapping[str, int]]) -> dict[str, list[Shape]]:
+        """Each varying input's shape under each assignment of the graph's symbols."""
+        varying = [value for value in self.model.graph.inputs if value.shape and value.shape.is_dynamic()]
+        return {str(value.name): [shape_at(value, sizes) for sizes in symbols] for value in varying}
+
+
+def _unnamed(constant: ir.Value) -> ir.TensorProtocol:
+    assert constant.const_value is not None
+    return ir.Tensor(constant.const_value.numpy(), constant.const_value.dtype)
+
+
+def _port(port: ir.Value, like: ir.Value, name: str) -> ir.Value:
+    if like.shape is None or like.type is None:
+        raise UnsupportedError(f"the exporter left {like.name} without a shape")
+    shape = dims(like)
+    if like.meta.get(CHANNELS_LAST):
+        shape.append(shape.pop(1))
+    port.name, port.type, port.shape = name, like.type, ir.Shape(shape)
+    return port
+
+
+def torch_dtype(value: ir.Value) -> str:
+    assert value.dtype
+    return str(to_torch_dtype(value.dtype)).removeprefix("torch.")
+
+
+def shape_at(value: ir.Value, symbols: Mapping[str, int]) -> Shape:
+    shape = tuple(size if isinstance(size, int) else _evaluate(size.value, *symbols.items()) for size in dims(value))
+    if not all(isinstance(size, int) for size in shape):
+        raise UnsupportedError("the size of one of its tensors depends on the data")
+    return shape  # type: ignore[return-value]
+
+
+@functools.lru_cache(4096)
+def _evaluate(expression: str | None, *symbols: tuple[str, int]) -> int | ir.SymbolicDim:
+    return ir.SymbolicDim(expression).evaluate(dict(symbols))
+
+
+def symbols_at(model: ir.Model, shapes: Mapping[str, Shape]) -> dict[str, int]:
+    """The values that the graph's own symbols take when its inputs have these shapes."""
+    symbols = {}
+    for value in model.graph.inputs:
+        for size, actual in zip(dims(value), shapes.get(str(value.name), ()), strict=False):
+            if not isinstance(size, int) and size.value.isidentifier():
+                symbols[size.value] = actual
+    return symbols

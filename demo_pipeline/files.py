@@ -1,0 +1,28 @@
+"""Hashing, and writes that are whole or absent."""
+
+import hashlib
+import json
+import uuid
+from pathlib import Path
+
+import xxhash
+
+
+def digest(content: object) -> str:
+    """Of bytes, or of anything that JSON can hold."""
+    data = content if isinstance(content, bytes | memoryview) else json.dumps(content, sort_keys=True).encode()
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

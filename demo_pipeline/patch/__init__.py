@@ -1,0 +1,1 @@
+"""What `accelerate` attaches to a pipeline and its components."""

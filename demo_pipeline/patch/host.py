@@ -1,0 +1,34 @@
+"""Host-side work that leaves the GPU idle, done another way with the same result."""
+
+from typing import Any
+
+import PIL.Image
+import torch
+from diffusers.image_processor import VaeImageProcessor
+
+from demo_pipeline.patch.methods import Patch
+
+
+def keep_timesteps_on_host(scheduler: Any) -> Patch:
+    """DDIM, DDPM, LCM and PNDM index host tables with the timestep, and wait for the GPU each time it lives there."""
+
+    def set_timesteps(*args: Any, **kwargs: Any) -> None:
+        patch.original(*args, **kwargs)
+        if hasattr(scheduler, "alphas_cumprod") and not hasattr(scheduler, "sigmas"):
+            scheduler.timesteps = scheduler.timesteps.cpu()
+
+    patch = Patch(scheduler, "set_timesteps", set_timesteps)
+    return patch
+
+
+def convert_pixels_on_device(processor: VaeImageProcessor) -> Patch:
+    """diffusers copies fp32 pixels to the host, then scales and rounds them there."""
+
+    def postprocess(image: Any, output_type: str = "pil", *args: Any, **kwargs: Any) -> Any:
+        if output_type != "pil" or image.shape[1] != 3:
+            return patch.original(image, output_type, *args, **kwargs)
+        levels = (patch.original(image, "pt", *args, **kwargs).float() * 255).round().to(torch.uint8)
+        return [PIL.Image.fromarray(pixels) for pixels in levels.permute(0, 2, 3, 1).contiguous().cpu().numpy()]
+
+    patch = Patch(processor, "postprocess", postprocess)
+    return patch

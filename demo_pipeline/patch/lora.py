@@ -1,0 +1,55 @@
+"""LoRA as a change of weights: the engine reads a merged copy of each weight that an active adapter touches.
+
+The base weights are never written, so taking an adapter off restores them exactly.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from demo_pipeline.errors import UnsupportedError
+from demo_pipeline.export.architecture import layers
+
+
+def take_scale(bound: inspect.BoundArguments) -> float:
+    """Remove the strength that diffusers passes along with the attention arguments; it belongs to the weights."""
+    for name, value in bound.arguments.items():
+        if name.endswith("attention_kwargs") and isinstance(value, dict):
+            bound.arguments[name] = {key: item for key, item in value.items() if key != "scale"} or None
+            return float(value.get("scale", 1.0))
+    return 1.0
+
+
+class Adapters:
+    def __init__(self, module: nn.Module) -> None:
+        self.active: dict[str, tuple[Any, list[str]]] = {}
+        for prefix, _, layer in layers(module):
+            if layer and (names := _active_names(layer)):
+                self.active[prefix + "weight"] = layer, names
+        self.names = frozenset(name for _, names in self.active.values() for name in names)
+        self.merged = {
+            name: torch.empty_like(layer.get_base_layer().weight) for name, (layer, _) in self.active.items()
+        }
+
+    def merge(self, scale: float) -> dict[str, Tensor]:
+        """In place, so that captured graphs stay valid."""
+        for name, (layer, names) in self.active.items():
+            delta = sum(map(layer.get_delta_weight, names[1:]), layer.get_delta_weight(names[0]))
+            torch.add(layer.get_base_layer().weight, delta, alpha=scale, out=self.merged[name])
+        return self.merged
+
+
+def _active_names(layer: Any) -> list[str]:
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as its own forward would
+    if layer.disable_adapters or layer.merged:
+        return []
+    if not isinstance(layer, LoraLayer):
+        raise UnsupportedError(f"it has a {type(layer).__module__} adapter: fuse that into the weights")
+    names = [name for name in layer.active_adapters if name in layer.lora_A or name in layer.lora_embedding_A]
+    if any(name in layer.lora_variant or layer.lora_bias.get(name) for name in names):
+        raise UnsupportedError("it has a DoRA adapter, or a LoRA with a bias: call fuse_lora() first")
+    return names

@@ -1,0 +1,37 @@
+"""Replaces a method on one object. The object stays what it was, which proxies would not allow."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+class Patch:
+    def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        self.owner, self.name, self.replacement = owner, name, replacement
+        self.previous = vars(owner).get(self._slot)
+        self.original = getattr(owner, self._slot)
+        if self.previous == getattr(type(owner), name).__get__(owner):  # left behind by an offload hook
+            self.previous = None
+        self.__signature__ = inspect.signature(self.original)  # some pipelines inspect it
+        vars(owner)[self._slot] = self
+
+    @property
+    def _slot(self) -> str:
+        """CPU offloading wraps `forward`, and has to move the weights before an engine reads them."""
+        return "_old_forward" if self.name == "forward" and hasattr(self.owner, "_old_forward") else self.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.replacement(*args, **kwargs)
+
+    def remove(self) -> None:
+        if vars(self.owner).get(self._slot) is not self:
+            return
+        if self.previous is None and self._slot == self.name:
+            del vars(self.owner)[self.name]
+        else:
+            vars(self.owner)[self._slot] = self.original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner has its own weights, so it gets the plain method."""
+        return functools.partial, (getattr(type(self.owner), self.name), self.owner)

@@ -1,0 +1,122 @@
+"""Finds a pipeline's heavy components, and wraps its calls."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.image_processor import VaeImageProcessor
+from torch import nn
+
+from demo_pipeline.build.target import choose_target
+from demo_pipeline.errors import BackendError, OptionError
+from demo_pipeline.options import Options
+from demo_pipeline.patch import host, request
+from demo_pipeline.patch.component import Component, Status
+from demo_pipeline.patch.methods import Patch
+from demo_pipeline.patch.roles import roles
+
+logger = logging.getLogger(__name__)
+
+
+def attach(pipe: Any, options: Options) -> None:
+    if not isinstance(pipe, DiffusionPipeline):
+        raise TypeError(f"accelerate takes a diffusers pipeline, not a {type(pipe).__name__}")
+    known = {name for attribute, _, role in roles(pipe) for name in (attribute, role.name)}
+    if unknown := set(options.torch_fallback) - known:
+        raise OptionError(
+            f"--torch-fallback: no component {', '.join(sorted(unknown))}; try {', '.join(sorted(known))}"
+        )
+    device = _device(pipe, options)
+    target = choose_target(options, device)
+
+    detach(pipe)
+    if options.low_vram and target.has_gpu:
+        pipe.enable_model_cpu_offload(device=device)
+    elif device != _resolved(pipe._execution_device):
+        pipe.to(device)
+    if not target.is_tensorrt and not options.onnx_export_only:
+        cause = "the pipeline is on the CPU" if torch.cuda.is_available() else "no NVIDIA GPU"
+        logger.warning("%s: running the exported graphs on ONNX Runtime", cause)
+    if target.backend != "tensorrt" and (options.timing_cache or options.build_all_tactics):
+        logger.warning("--timing-cache and --build-all-tactics are not needed: only standard TensorRT times kernels")
+    pipe.__class__ = _accelerated_class(type(pipe), options)
+    _components(pipe, options)
+
+
+def detach(pipe: Any) -> None:
+    for _, module, role in reversed(list(roles(pipe))):
+        if component := _component(module, role.method):
+            component.remove()
+    pipe.__class__ = vars(type(pipe)).get("_plain_class", type(pipe))
+
+
+def statuses(pipe: Any) -> dict[str, Status]:
+    found = {role.name: _component(module, role.method) for _, module, role in roles(pipe)}
+    return {name: each.status if each else Status("pytorch", "it was left out") for name, each in found.items()}
+
+
+def _device(pipe: Any, options: Options) -> torch.device:
+    """Where the user says; otherwise a GPU if there is one, as that is what `accelerate` is for."""
+    device = torch.device(options.device or pipe._execution_device)
+    if options.backend == "onnxruntime":
+        return torch.device("cpu")
+    if options.device is None and device.type == "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BackendError(f"--device {device}: PyTorch finds {torch.cuda.device_count()} NVIDIA GPUs")
+    return _resolved(device)
+
+
+def _resolved(device: torch.device) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
+def _component(module: nn.Module, method: str) -> Component | None:
+    for slot in (method, f"_old_{method}"):
+        patch = vars(module).get(slot)
+        if isinstance(patch, Patch) and isinstance(patch.replacement, Component):
+            return patch.replacement
+    return None
+
+
+def _components(pipe: Any, options: Options) -> list[Component]:
+    """Asked for each request, so that a component which the user has swapped in gets engines too."""
+    return [
+        _component(module, role.method) or Component(module, role, options)
+        for attribute, module, role in roles(pipe)
+        if not {attribute, role.name} & set(options.torch_fallback)
+    ]
+
+
+def _accelerated_class(plain: Any, options: Options) -> type:
+    """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
+    lock = threading.RLock()  # schedulers hold a run's state, so threads take turns
+
+    @functools.wraps(plain.__call__)
+    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        with lock, _request(pipe, options):
+            result = plain.__call__(pipe, *args, **kwargs)
+        return None if options.build_only or options.onnx_export_only else result
+
+    members = {"__call__": call, "__module__": plain.__module__, "__doc__": plain.__doc__, "_plain_class": plain}
+    return type(plain.__name__, (plain,), members)
+
+
+@contextlib.contextmanager
+def _request(pipe: Any, options: Options) -> Iterator[None]:
+    has_denoiser = any(component.role.is_denoiser for component in _components(pipe, options))
+    scope, processor = request.Request(), getattr(pipe, "image_processor", None)
+    with contextlib.ExitStack() as stack:
+        stack.callback(request.current.reset, request.current.set(scope))
+        if has_denoiser and hasattr(pipe, "scheduler") and "host_timesteps" not in options.disable:
+            stack.callback(host.keep_timesteps_on_host(pipe.scheduler).remove)
+        if type(processor) is VaeImageProcessor and "device_pixels" not in options.disable:
+            stack.callback(host.convert_pixels_on_device(processor).remove)
+        yield
+    if not (options.build_only or options.onnx_export_only):
+        scope.check_finite()

@@ -1,0 +1,57 @@
+"""Notices when a module changes. Cheap enough to ask at every step, since callbacks can change one in mid-run."""
+
+import operator
+import types
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+from demo_pipeline.patch.methods import Patch
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+UNWATCHED = {name for name in vars(nn.Module()) if name.startswith("_")} - {
+    "_modules",
+    "_parameters",
+    "_buffers",
+    *HOOKS,
+} | {"_hf_hook"}
+
+
+class Watch:
+    """Remembers every object that the module refers to, down to processors' and adapters' settings."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.collections: list[Any] = []
+        seen: set[int] = set()
+        pending: list[Any] = [module]
+        while pending:
+            item = pending.pop()
+            if id(item) in seen or isinstance(item, Tensor | str | int | float):
+                continue
+            seen.add(id(item))
+            if isinstance(item, dict):
+                self.collections.append(item.values())
+                pending += (value for name, value in item.items() if name not in UNWATCHED)
+            elif isinstance(item, list | set | tuple):
+                if not isinstance(item, tuple):
+                    self.collections.append(item)
+                pending += item
+            elif _holds_settings(item):
+                pending.append(vars(item))
+        self.lengths = list(map(len, self.collections))
+        self.items = list(chain.from_iterable(self.collections))
+
+    def has_changed(self) -> bool:
+        if list(map(len, self.collections)) != self.lengths:
+            return True
+        return not all(map(operator.is_, chain.from_iterable(self.collections), self.items))
+
+
+def _holds_settings(item: Any) -> bool:
+    return hasattr(item, "__dict__") and not isinstance(item, type | types.ModuleType | types.FunctionType | Patch)
+
+
+def addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))

@@ -1,0 +1,1 @@
+"""Runs built engines. Knows nothing of how they were exported or built."""

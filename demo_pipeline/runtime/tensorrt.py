@@ -1,0 +1,172 @@
+"""Runs plans on TensorRT-RTX or standard TensorRT."""
+
+import functools
+import importlib
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from demo_pipeline.errors import BackendError, UnsupportedError
+from demo_pipeline.files import write_atomically
+from demo_pipeline.runtime import cuda
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+ALIGNMENT = 256
+KERNEL_CACHE = "kernels.cache"
+DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
+
+
+class Library:
+    """One of the two TensorRT modules, and the errors that it has logged on each thread."""
+
+    def __init__(self, backend: str) -> None:
+        try:
+            self.trt: Any = importlib.import_module(backend.replace("-", "_"))
+        except ImportError as error:
+            extra = "[tensorrt]" if backend == "tensorrt" else ""
+            raise BackendError(f"{backend} is not installed ({error}): run pip install '.{extra}'") from error
+        self.backend, self.is_rtx = backend, backend == "tensorrt-rtx"
+        self._errors = errors = threading.local()
+        base: Any = self.trt.ILogger
+
+        class Log(base):
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(base.ERROR):
+                    vars(errors).setdefault("first", message)
+                if int(severity) <= int(base.WARNING):
+                    logger.debug("%s: %s", backend, message)
+
+        self.log = Log()
+
+    def first_error(self) -> str:
+        return vars(self._errors).pop("first", "it gave no reason")
+
+    def check(self, result: T, action: str, error: type[Exception] = UnsupportedError) -> T:
+        """TensorRT reports failure as False or None, and the cause in its log."""
+        if result is None or result is False:
+            raise error(f"{self.backend} could not {action}: {self.first_error()}")
+        return result
+
+
+library = functools.cache(Library)
+
+
+class Plan:
+    """One loaded plan. A single context serves every step that uses it."""
+
+    def __init__(self, library: Library, path: Path) -> None:
+        self.check, self.trt = library.check, library.trt
+        self.runtime = self.check(self.trt.Runtime(library.log), "start", BackendError)
+        engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
+        self.engine = self.check(engine, f"load {path} on {torch.cuda.get_device_name()}", BackendError)
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.dtypes = {name: DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self.inputs = [name for name in names if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        self.declared = [tuple(engine.get_tensor_shape(name)) for name in self.inputs]
+        self.shapes: list[torch.Size] | None = None
+        self.has_new_kernels = False
+
+    def create_context(self, config: Any) -> None:
+        self.config = config  # the context does not keep it alive
+        self.context = self.check(self.engine.create_execution_context(config), "compile a plan's kernels")
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        inputs = tuple(map(_addressable, inputs))
+        if (shapes := [tensor.shape for tensor in inputs]) != self.shapes:
+            self._resize(shapes)
+        # PyTorch's allocator hands the same blocks to each plan in turn, which is how scratch memory is shared.
+        scratch = torch.empty(self.scratch_size, dtype=torch.uint8, device="cuda")
+        outputs = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in self.results]
+        self.context.set_device_memory(scratch.data_ptr(), self.scratch_size)
+        addresses = map(Tensor.data_ptr, (*inputs, *outputs))
+        self.check(all(map(self.context.set_tensor_address, self.inputs + self.outputs, addresses)), "bind a tensor")
+        self.check(self.context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "run a plan")
+        return outputs
+
+    def _resize(self, shapes: list[torch.Size]) -> None:
+        self.shapes = None
+        for name, declared, shape in zip(self.inputs, self.declared, shapes, strict=True):
+            if declared != shape:
+                self.check(self.context.set_input_shape(name, tuple(shape)), f"take {name} as {tuple(shape)}")
+        try:
+            fits = not self.context.infer_shapes()
+        except RuntimeError:
+            fits = False
+        self.check(fits, "run a plan at these shapes")
+        self.results = [(tuple(self.context.get_tensor_shape(name)), self.dtypes[name]) for name in self.outputs]
+        self.check(all(size >= 0 for shape, _ in self.results for size in shape), "size an output in advance")
+        dynamic = self.declared != shapes
+        needed = self.context.update_device_memory_size_for_shapes() if dynamic else self.engine.device_memory_size_v2
+        self.scratch_size = max(ALIGNMENT, needed)
+        self.shapes, self.has_new_kernels = shapes, True
+
+
+def _addressable(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Plans:
+    """An engine's plans, and the kernels that TensorRT-RTX has compiled for them."""
+
+    def __init__(self, backend: str, paths: Sequence[Path], device: torch.device, cache: Path | None) -> None:
+        self.library, self.device, self.cache_path = library(backend), device, cache
+        self.kernels: Any = None
+        with torch.cuda.device(device):
+            cuda.call("cudaSetDevice", device.index)
+            self.by_name = {path.name: Plan(self.library, path) for path in paths}
+            configs = [self._config(plan) for plan in self.by_name.values()]
+        with ThreadPoolExecutor(initializer=cuda.call, initargs=("cudaSetDevice", device.index)) as pool:
+            list(pool.map(Plan.create_context, self.by_name.values(), configs))
+
+    def _config(self, plan: Plan) -> Any:
+        trt, check = self.library.trt, self.library.check
+        if not self.library.is_rtx:
+            return trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        config = check(plan.engine.create_runtime_config(), "configure a plan")
+        config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        # Lazy specialisation swaps kernels in mid-run, which would change the image from one call to the next.
+        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        if self.kernels is None:
+            self.kernels = check(config.create_runtime_cache(), "create a kernel cache")
+            self.saved = self.cache_path.read_bytes() if self.cache_path and self.cache_path.exists() else b""
+            if self.saved and not self.kernels.deserialize(self.saved):
+                logger.info("replacing %s: it does not fit this GPU, runtime or CUDA version", self.cache_path)
+                self.library.first_error()
+                self.saved = b""
+        check(config.set_runtime_cache(self.kernels), "attach a kernel cache")
+        return config
+
+    def save_kernels(self) -> None:
+        """Call after a run: a dynamic plan compiles when it first meets a shape."""
+        plans = self.by_name.values()
+        if not (self.kernels and self.cache_path and any(plan.has_new_kernels for plan in plans)):
+            return
+        for plan in plans:
+            plan.has_new_kernels = False
+        kernels = bytes(self.library.check(self.kernels.serialize(), "serialise its kernel cache"))
+        if len(kernels) != len(self.saved):
+            self.saved = kernels
+            try:
+                write_atomically(self.cache_path, kernels)
+            except OSError as error:  # a read-only engine folder still runs
+                logger.info("compiled kernels were not saved: %s", error)

@@ -18,7 +18,8 @@ CHOICES: dict[str, Sequence[Any]] = {
     "optimization_level": range(6),
     "onnx_opset": range(18, 24),
 }
-OPTIMIZATIONS = ("channels_last", "fused_projections", "host_timesteps", "device_pixels")
+REWRITES = ("channels_last", "fused_projections", "untransposed_weights")
+OPTIMIZATIONS = (*REWRITES, "host_timesteps", "device_pixels")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """How far each engine is from diffusers in fp32, next to how far PyTorch is in the engine's own dtype."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from demo_pipeline import status
 from demo_pipeline.build.verify import relative_error
-from demo_pipeline.patch.methods import Patch
+from demo_pipeline.patch.methods import observed
 from demo_pipeline.patch.roles import roles
 
 
@@ -19,18 +20,14 @@ def engine_errors(pipe: Any, generate: Callable[[], object]) -> dict[str, dict[s
     """Relative L2 of each engine's worst output, on the last call that `generate` makes to it."""
     last_calls = {}
 
-    def record(name: str, patch: list[Patch], *args: Any, **kwargs: Any) -> Any:
-        last_calls[name] = args, kwargs, patch[0].original(*args, **kwargs)
+    def record(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        last_calls[name] = args, kwargs, method(*args, **kwargs)
         return last_calls[name][-1]
 
-    spies = []
-    for _, module, role in roles(pipe):
-        spy: list[Patch] = []
-        spy.append(Patch(module, role.method, functools.partial(record, role.name, spy)))
-        spies += spy
-    generate()
-    for patch in spies:
-        patch.remove()
+    with contextlib.ExitStack() as stack:
+        for _, module, role in roles(pipe):
+            stack.enter_context(observed(module, role.method, functools.partial(record, role.name)))
+        generate()
 
     torch.backends.cudnn.allow_tf32 = False
     errors = {}

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from demo_pipeline import export
 from demo_pipeline.build.cache import Entry
-from demo_pipeline.build.placement import place
+from demo_pipeline.build.placement import Placement
 from demo_pipeline.build.target import Target
 from demo_pipeline.build.writers import MODEL, write_baked_onnx, write_baked_plan, write_plans
 from demo_pipeline.export.architecture import tensor_digest
 from demo_pipeline.export.call import Call
-from demo_pipeline.export.graph import Graph, serialize
+from demo_pipeline.export.graph import Graph
 from demo_pipeline.export.shapes import Shapes
 from demo_pipeline.export.trace import trace
 from demo_pipeline.files import digest, file_digest, write_atomically
@@ -119,7 +119,7 @@ class Job:
 
     def _trace(self) -> bytes:
         logger.info("exporting %s to ONNX", self.name)
-        return serialize(trace(self.module, self.method, self.call, self.shapes))
+        return trace(self.module, self.method, self.call, self.shapes)
 
     def _cached_graph(self) -> bytes:
         entry = Entry(Path(self.target.options.onnx_dir), self.name, self._graph_key)
@@ -133,9 +133,9 @@ class Job:
     def _write_engine(self) -> None:
         target = self.target
         graph = Graph(self._cached_graph(), self.shapes, target.rewrites, target.options.onnx_opset)
-        kernels, decisions = place(graph.operations(), target)
+        placement = Placement(target, self.entry.folder)
         if target.is_baked:
             program, files = write_baked_plan(graph, self.weights, target, self.entry.folder)
         else:
-            program, files = write_plans(graph, kernels, target, self.entry.folder)
-        self.entry.commit(files, program=asdict(program), placement=decisions)
+            program, files = write_plans(graph, placement, target, self.entry.folder)
+        self.entry.commit(files, program=asdict(program), placement=placement.records)

@@ -1,8 +1,9 @@
 """Decides where each operation runs, by timing the candidates on this card."""
 
 import functools
-import statistics
 import tempfile
+import timeit
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,83 +16,109 @@ from demo_pipeline.build.plans import build_plan
 from demo_pipeline.build.target import Target
 from demo_pipeline.build.verify import verify
 from demo_pipeline.errors import UnsupportedError, root_cause
-from demo_pipeline.export.graph import Operation
+from demo_pipeline.export.operation import Operand, Operation
 from demo_pipeline.runtime.cuda import Graph, Lane
 from demo_pipeline.runtime.kernels import CANDIDATES
-from demo_pipeline.runtime.tensorrt import Plans
+from demo_pipeline.runtime.tensorrt import KERNEL_CACHE, Plans
 
 ENGINE = "engine"
-CALLS_A_REPLAY = 8
+CALLS = 8
 REPLAYS = 5
 
 
-def place(operations: list[Operation], target: Target) -> tuple[dict[Operation, str], list[dict[str, Any]]]:
-    """The kernel for each operation to cut out, and a record of each measurement for the manifest."""
-    if target.placement == "engine":
-        return {}, []
-    if target.placement == "pytorch":
-        return {operation: next(iter(CANDIDATES[operation.kind])) for operation in operations}, []
+class Placement:
+    """Names the kernel for each operation to cut out, and keeps each measurement for the manifest."""
 
-    with ThreadPoolExecutor() as pool:
-        loads = [pool.submit(_load, each.alone(target.options.onnx_opset).content, target) for each in operations]
-    lane, kernels, records = Lane.on(target.device), {}, []
-    for operation, load in zip(operations, loads, strict=True):
-        with lane.after(None):
-            times, failures = _measure(operation, lambda *inputs, load=load: load.result()(*inputs)[0], lane)  # type: ignore[misc]
+    def __init__(self, target: Target, folder: Path) -> None:
+        self.target, self.folder = target, folder
+        self.records: list[dict[str, Any]] = []
+
+    def __call__(self, operations: list[Operation]) -> dict[Operation, str]:
+        if self.target.placement == "engine" or not operations:
+            return {}
+        if self.target.placement == "pytorch":
+            return {operation: next(iter(CANDIDATES[operation.kind])) for operation in operations}
+        plans, self.lane = self._build(operations), Lane.on(self.target.device)
+        # PyTorch explains at length why a kernel does not apply.
+        with self.lane.after(None), warnings.catch_warnings(action="ignore"):
+            choices = {operation: self._choose(operation, plans[operation]) for operation in operations}
+        return {operation: choice for operation, choice in choices.items() if choice != ENGINE}
+
+    def _build(self, operations: list[Operation]) -> dict[Operation, Callable[..., list[Tensor]] | str]:
+        """Each operation as a plan of its own, or the reason why it cannot be one."""
+        with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(self.target.builders) as pool:
+
+            def write(operation: Operation) -> Path | str:
+                segment = operation.alone()
+                try:
+                    (path := Path(scratch, segment.name)).write_bytes(build_plan(segment, self.target))
+                except UnsupportedError as error:
+                    return str(error)
+                return path
+
+            built = dict(zip(operations, pool.map(write, operations), strict=True))
+            paths = [path for path in built.values() if isinstance(path, Path)]
+            # The engine will reuse the kernels that are compiled here.
+            plans = Plans(self.target.backend, paths, self.target.device, self.folder / KERNEL_CACHE)
+        plans.save_kernels()
+        return {each: plans.by_name[path.name] if isinstance(path, Path) else path for each, path in built.items()}
+
+    def _choose(self, operation: Operation, plan: Callable[..., list[Tensor]] | str) -> str:
+        generator = torch.Generator(self.lane.device).manual_seed(0)  # the user's seed is not ours to advance
+        inputs = [_random(operand, generator) for operand in operation.operands]
+        kernels = CANDIDATES[operation.kind].items()
+        runs = {name: functools.partial(kernel, *inputs, **operation.attributes) for name, kernel in kernels}
+        expected = next(iter(runs.values()))()
+        failures, launch = {}, 0.0
+        if isinstance(plan, str):
+            failures[ENGINE] = plan
+        else:
+            runs = {ENGINE: functools.partial(lambda: plan(*inputs)[0])} | runs
+        # A cut makes the neighbouring plans write and read a tensor that they might have fused away.
+        copy, times = self._on_gpu(expected.clone), {}
+        for name, run in runs.items():
+            try:
+                verify([run()], [expected], [expected.dtype])
+                times[name] = self._on_gpu(run)
+            except Exception as error:  # each library has its own way to decline
+                failures[name] = root_cause(error)
+                continue
+            if name == ENGINE:
+                launch = _on_host(run)
+            elif self.target.placement == "measured for replay":
+                times[name] += copy
+            else:  # the host launches the kernel and one more plan, and the GPU may have to wait for it
+                times[name] = max(times[name] + copy, _on_host(run) + launch)
         choice = min(times, key=times.__getitem__, default=ENGINE)
-        if choice != ENGINE:
-            kernels[operation] = choice
-        uses, description = len(operation.nodes), operation.description
-        records.append({"operation": description, "uses": uses, "choice": choice, "us": times, "failed": failures})
-    return kernels, records
+        rounded = {name: round(microseconds, 1) for name, microseconds in times.items()}
+        self.records.append({"operation": operation.description, "choice": choice, "us": rounded, "failed": failures})
+        return choice
+
+    def _on_gpu(self, run: Callable[[], Tensor]) -> float:
+        """Microseconds a call. The best replay counts, since other programs may be using the card."""
+
+        def repeat(_: object) -> list[Tensor]:
+            for _ in range(CALLS):
+                run()
+            return []
+
+        graph = Graph(self.lane, {})
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 2)]
+        for event in events:
+            graph(repeat)
+            event.record()
+        self.lane.stream.synchronize()
+        # The first two calls warm up and capture.
+        return min(map(torch.cuda.Event.elapsed_time, events[1:], events[2:])) * 1e3 / CALLS
 
 
-def _load(onnx: bytes, target: Target) -> Callable[..., list[Tensor]]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plan")
-        path.write_bytes(build_plan(onnx, {}, target))
-        return Plans(target.backend, [path], target.device, cache=None).by_name[path.name]
+def _on_host(run: Callable[[], Tensor]) -> float:
+    return min(timeit.repeat(run, number=1, repeat=CALLS)) * 1e6
 
 
-def _measure(operation: Operation, plan: Callable[..., Tensor], lane: Lane) -> tuple[dict[str, float], dict[str, str]]:
-    generator = torch.Generator(lane.device).manual_seed(0)  # the user's seed is not ours to advance
-    inputs = [_random(shape, getattr(torch, dtype), generator) for shape, dtype in operation.inputs]
-    kernels = {name: functools.partial(run, **operation.attributes) for name, run in CANDIDATES[operation.kind].items()}
-    try:
-        expected = next(iter(kernels.values()))(*inputs)
-    except RuntimeError as error:
-        raise UnsupportedError(f"PyTorch could not run {operation.description}: {root_cause(error)}") from error
-    # A cut makes the neighbouring plans write and read a tensor that they might have fused away.
-    cut_cost = _microseconds(expected.clone, lane)
-    times, failures = {}, {}
-    candidates: dict[str, Callable[..., Tensor]] = {ENGINE: plan, **kernels}
-    for name, run in candidates.items():
-        try:
-            verify([run(*inputs)], [expected], [expected.dtype])
-            times[name] = round(_microseconds(functools.partial(run, *inputs), lane) + cut_cost * (name != ENGINE), 1)
-        except Exception as error:  # each library has its own way to decline
-            failures[name] = root_cause(error)
-    return times, failures
-
-
-def _random(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    noise = torch.randn(shape, generator=generator, device=generator.device)
-    return noise > -2 if dtype == torch.bool else noise.to(dtype)
-
-
-def _microseconds(run: Callable[[], Tensor], lane: Lane) -> float:
-    """Timed as a graph, since launching such small work takes longer than doing it."""
-
-    def repeat(_: object) -> list[Tensor]:
-        for _ in range(CALLS_A_REPLAY):
-            run()
-        return []
-
-    graph = Graph(lane, {})
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 2)]
-    for event in events:
-        graph(repeat)
-        event.record()
-    lane.stream.synchronize()
-    replays = map(torch.cuda.Event.elapsed_time, events[1:], events[2:])  # after the warm-up and the capture
-    return statistics.median(replays) * 1000 / CALLS_A_REPLAY
+def _random(operand: Operand, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(operand.shape, generator=generator, device=generator.device)
+    if operand.dtype == "bool":
+        return noise > -2
+    layout = torch.channels_last if operand.channels_last else torch.contiguous_format
+    return noise.to(getattr(torch, operand.dtype), memory_format=layout)

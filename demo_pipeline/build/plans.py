@@ -9,6 +9,7 @@ from typing import Any
 
 from demo_pipeline.build.target import Target
 from demo_pipeline.errors import BackendError, UnsupportedError
+from demo_pipeline.export.segment import Segment
 from demo_pipeline.runtime import cuda
 from demo_pipeline.runtime.tensorrt import library
 
@@ -34,8 +35,8 @@ def _polygraphy_for(backend: str) -> Any:
     return trt
 
 
-def build_plan(onnx: bytes | Path, profile: Mapping[str, Sequence[tuple[int, ...]]], target: Target) -> bytes:
-    """`profile` holds the smallest, usual and largest shape of each input that varies."""
+def build_plan(segment: Segment, target: Target, symbols: Sequence[Mapping[str, int]] = ()) -> bytes:
+    """`symbols` holds the smallest, usual and largest values of the sizes that vary."""
     from polygraphy.exception import PolygraphyException
 
     with _import_lock:
@@ -44,24 +45,33 @@ def build_plan(onnx: bytes | Path, profile: Mapping[str, Sequence[tuple[int, ...
     if target.has_gpu:
         cuda.call("cudaSetDevice", target.device.index)
     shapes = polygraphy.Profile()
-    for name, bounds in profile.items():
+    for name, bounds in (profile := segment.profile(symbols)).items():
         shapes.add(name, *bounds)
     settings = {"profiles": [shapes], "builder_optimization_level": options.optimization_level}
     timing_cache = None if tensorrt.is_rtx or not options.timing_cache else str(options.timing_cache)
     try:
-        if isinstance(onnx, bytes):
-            builder, network, parser = polygraphy.network_from_onnx_bytes(onnx, strongly_typed=True)
+        if segment.path is None:
+            builder, network, parser = polygraphy.network_from_onnx_bytes(segment.content, strongly_typed=True)
         else:
-            builder, network, parser = polygraphy.network_from_onnx_path(str(onnx), strongly_typed=True)
+            builder, network, parser = polygraphy.network_from_onnx_path(str(segment.path), strongly_typed=True)
+        _set_formats(network, segment.channels_last, tensorrt.trt)
         if tensorrt.is_rtx:
             from polygraphy.backend.tensorrt_rtx import create_config_rtx
 
             config = create_config_rtx(builder, network, use_gpu=target.has_gpu, **settings)
-            # Without it the runtime may allocate while it runs, which a CUDA graph cannot capture.
-            config.set_flag(tensorrt.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            if not profile:  # or the runtime may allocate as it runs, which a CUDA graph cannot capture
+                config.set_flag(tensorrt.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         else:
             settings |= {"load_timing_cache": timing_cache, "tactic_sources": None if options.build_all_tactics else []}
             config = polygraphy.create_config(builder, network, tf32=True, **settings)
         return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config, timing_cache))
     except PolygraphyException as error:
         raise UnsupportedError(f"{target.backend} could not build it: {tensorrt.first_error()}") from error
+
+
+def _set_formats(network: Any, channels_last: Sequence[str], trt: Any) -> None:
+    ports = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    for port in ports:
+        if port.name in channels_last:
+            layout = trt.TensorFormat.HWC if port.dtype == trt.DataType.FLOAT else trt.TensorFormat.HWC8
+            port.allowed_formats = 1 << int(layout)

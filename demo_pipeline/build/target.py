@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 
 from demo_pipeline.errors import BackendError
-from demo_pipeline.options import Options
+from demo_pipeline.options import REWRITES, Options
 from demo_pipeline.runtime.tensorrt import library
 
 ANY_GPU = "any"
@@ -38,13 +38,22 @@ class Target:
     @property
     def rewrites(self) -> list[str]:
         """They arrange weights that are bound by address, for a GPU."""
-        wanted = ("channels_last", "fused_projections") if self.is_tensorrt and not self.is_baked else ()
+        wanted = REWRITES if self.is_tensorrt and not self.is_baked else ()
         return [name for name in wanted if name not in self.options.disable]
 
     @property
     def placement(self) -> str:
-        is_unmeasurable = self.options.placement == "measured" and not self.has_gpu
-        return "engine" if self.is_baked or is_unmeasurable else self.options.placement
+        options = self.options
+        if self.is_baked or (options.placement == "measured" and not self.has_gpu):
+            return "engine"
+        # Whether or not the graph is on, so that turning it on runs the very same engine.
+        can_replay = options.build_static_batch and not options.build_dynamic_shape and not options.low_vram
+        return "measured for replay" if options.placement == "measured" and can_replay else options.placement
+
+    @property
+    def builders(self) -> int | None:
+        """Standard TensorRT times kernels as it builds, so builds side by side would mislead each other."""
+        return 1 if self.backend == "tensorrt" else None
 
     def key(self) -> dict[str, Any]:
         key = {"backend": self.backend, "placement": self.placement, "rewrites": self.rewrites}

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from demo_pipeline.build.plans import build_plan
 from demo_pipeline.build.target import Target
-from demo_pipeline.export.graph import Graph, Operation
+from demo_pipeline.export.graph import Graph, Placer
 from demo_pipeline.export.segment import Segment
 from demo_pipeline.files import write_atomically
 from demo_pipeline.runtime.program import Program
@@ -21,19 +21,16 @@ PLAN = "model.plan"
 Written = tuple[Program, list[str]]
 
 
-def write_plans(graph: Graph, kernels: Mapping[Operation, str], target: Target, folder: Path) -> Written:
-    program, segments = graph.cut(kernels)
+def write_plans(graph: Graph, place: Placer, target: Target, folder: Path) -> Written:
+    program, segments = graph.cut(place)
     suffix = ".plan" if target.is_tensorrt else ".onnx"
 
     def write(segment: Segment) -> str:
-        content = segment.content
-        if target.is_tensorrt:
-            content = build_plan(content, segment.profile(graph.symbols), target)
+        content = build_plan(segment, target, graph.symbols) if target.is_tensorrt else segment.content
         write_atomically(folder / (segment.name + suffix), content)
         return segment.name + suffix
 
-    # Standard TensorRT times kernels as it builds, so builds side by side would mislead each other.
-    with ThreadPoolExecutor(1 if target.backend == "tensorrt" else None) as pool:
+    with ThreadPoolExecutor(target.builders) as pool:
         written = pool.map(write, segments.values())
         files = list(tqdm(written, "plans", len(segments), leave=False, disable=None))
     steps = [replace(step, plan=step.plan and step.plan + suffix) for step in program.steps]
@@ -51,12 +48,12 @@ def write_baked_plan(graph: Graph, weights: Mapping[str, Tensor], target: Target
         return write_baked_onnx(graph, weights, folder)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
         program, segment = _bake(graph, weights, Path(scratch, MODEL), PLAN)
-        write_atomically(folder / PLAN, build_plan(Path(scratch, MODEL), segment.profile(graph.symbols), target))
+        write_atomically(folder / PLAN, build_plan(segment, target, graph.symbols))
     return program, [PLAN]
 
 
 def _bake(graph: Graph, weights: Mapping[str, Tensor], path: Path, plan: str) -> tuple[Program, Segment]:
-    program, segments = graph.cut({})
+    program, segments = graph.cut()
     [step], [segment] = program.steps, segments.values()
     segment.save_baked(weights, path)
     step = replace(step, plan=plan, inputs=[name for name in step.inputs if name not in program.weights])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss, mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
@@ -48,7 +48,7 @@ def untrained(captions: list[str]) -> StableDiffusionPipeline:
         norm_num_groups=8,
     )
     # Linear betas end in pure noise, so the background's colour cannot leak from the first latents.
-    scheduler = PNDMScheduler(prediction_type="v_prediction", skip_prk_steps=True, steps_offset=1)
+    scheduler = DDIMScheduler(prediction_type="v_prediction", clip_sample=False, steps_offset=1)
     return StableDiffusionPipeline(vae, CLIPTextModel(text), tokenizer, unet, scheduler, None, None, None, False)
 
 

@@ -28,30 +28,21 @@ class Segment:
         graph = ir.Graph([], [], nodes=[], opset_imports={"": source.opset_imports[""]}, name="segment")
         copies: dict[ir.Value, ir.Value] = {}
 
-        def add(op_type: str, operands: Sequence[ir.Value | None], settings: object, outputs: int = 1) -> ir.Node:
-            node = ir.node(op_type, operands, settings, num_outputs=outputs)  # type: ignore[arg-type]
-            graph.append(node)
-            return node
-
         for index, value in enumerate(taken):
-            port = copies[value] = _port(ir.Value(), value, str(value.name) if keep_names else f"in{index}")
-            graph.inputs.append(port)
-            if value.meta.get(CHANNELS_LAST):
-                last = len(dims(value)) - 1
-                copies[value] = add("Transpose", [port], {"perm": [0, last, *range(1, last)]}).outputs[0]
+            copies[value] = _port(ir.Value(), value, str(value.name) if keep_names else f"in{index}")
+            graph.inputs.append(copies[value])
         for node in members:
             for constant in node.inputs:
                 if constant is not None and constant not in copies:
                     copies[constant] = ir.Value(name=f"constant{len(copies)}", const_value=_unnamed(constant))
                     graph.register_initializer(copies[constant])
             operands = [None if value is None else copies[value] for value in node.inputs]
-            copy = add(node.op_type, operands, node.attributes, len(node.outputs))
+            graph.append(copy := ir.node(node.op_type, operands, node.attributes, num_outputs=len(node.outputs)))
             copies.update(zip(node.outputs, copy.outputs, strict=True))
         for index, value in enumerate(made):
-            port = copies[value]
-            if value.meta.get(CHANNELS_LAST):
-                port = add("Transpose", [port], {"perm": [0, *range(2, len(dims(value))), 1]}).outputs[0]
-            graph.outputs.append(_port(port, value, str(value.name) if keep_names else f"out{index}"))
+            graph.outputs.append(_port(copies[value], value, str(value.name) if keep_names else f"out{index}"))
+        self.channels_last = [str(copies[value].name) for value in (*taken, *made) if value.meta.get(CHANNELS_LAST)]
+        self.path: Path | None = None  # once it is too large to pass as bytes
         self.model = ir.Model(graph, ir_version=IR_VERSION, producer_name="demo_pipeline")
 
     @functools.cached_property
@@ -60,7 +51,7 @@ class Segment:
 
     @functools.cached_property
     def name(self) -> str:
-        return digest(self.content)
+        return digest([digest(self.content), self.channels_last])
 
     def save_baked(self, tensors: Mapping[str, Tensor], path: Path) -> None:
         """Write an uncut segment with its weights as constants, in a second file: one would stop at 2 GB."""
@@ -71,6 +62,7 @@ class Segment:
                 value.const_value = TorchTensor(tensors[names[0]].detach(), name=value.name)
                 graph.register_initializer(value)
         ir.save(self.model, path, external_data=path.name + ".data")
+        self.path = path
 
     def profile(self, symbols: Sequence[Mapping[str, int]]) -> dict[str, list[Shape]]:
         """Each varying input's shape under each assignment of the graph's symbols."""
@@ -86,10 +78,7 @@ def _unnamed(constant: ir.Value) -> ir.TensorProtocol:
 def _port(port: ir.Value, like: ir.Value, name: str) -> ir.Value:
     if like.shape is None or like.type is None:
         raise UnsupportedError(f"the exporter left {like.name} without a shape")
-    shape = dims(like)
-    if like.meta.get(CHANNELS_LAST):
-        shape.append(shape.pop(1))
-    port.name, port.type, port.shape = name, like.type, ir.Shape(shape)
+    port.name, port.type, port.shape = name, like.type, ir.Shape(dims(like))
     return port
 
 

@@ -1,6 +1,7 @@
 """Exports a recorded call to an ONNX graph whose weights are inputs. Needs no GPU and reads no weight."""
 
 import contextlib
+import gc
 import logging
 import threading
 import warnings
@@ -25,12 +26,12 @@ WEIGHT_PREFIX = "weights."
 _tracer_lock = threading.Lock()  # torch.export patches global state
 
 
-def trace(module: nn.Module, method: str, call: Call, shapes: Shapes) -> ir.Model:
+def trace(module: nn.Module, method: str, call: Call, shapes: Shapes) -> bytes:
     failure: Exception | None = None
     for example in shapes.examples():
         try:
-            with _tracer_lock, _quiet(), torch.no_grad():
-                return _export(module, method, call, shapes, example)
+            with _tracer_lock, _quiet(), _without_collector(), torch.no_grad():
+                return ir.to_proto(_export(module, method, call, shapes, example)).SerializeToString()
         except Exception as error:  # a tracer raises whatever the model's code does
             failure = error
     assert failure
@@ -95,6 +96,18 @@ def blank_result(module: nn.Module, method: str, call: Call) -> Any:
     result, device = Result(fake), next(module.parameters()).device
     outputs = result.tensors(fake).items()
     return result.assemble({name: torch.zeros(out.shape, dtype=out.dtype, device=device) for name, out in outputs})
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Tracing makes millions of objects, and the garbage collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Host-side work that leaves the GPU idle, done another way with the same result."""
 
+import itertools
 from typing import Any
 
 import PIL.Image
@@ -32,3 +33,12 @@ def convert_pixels_on_device(processor: VaeImageProcessor) -> Patch:
 
     patch = Patch(processor, "postprocess", postprocess)
     return patch
+
+
+def common_device(pipe: Any) -> torch.device | None:
+    """Where the pipeline is, unless it is offloaded. diffusers visits every layer to find out, for each image."""
+    modules = [module for module in vars(pipe).values() if isinstance(module, torch.nn.Module)]
+    if any("_hf_hook" in vars(module) or "_diffusers_hook" in vars(module) for module in modules):
+        return None
+    devices = {parameter.device for module in modules for parameter in itertools.islice(module.parameters(), 1)}
+    return devices.pop() if len(devices) == 1 else None

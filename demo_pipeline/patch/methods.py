@@ -1,8 +1,9 @@
 """Replaces a method on one object. The object stays what it was, which proxies would not allow."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -13,6 +14,7 @@ class Patch:
         self.original = getattr(owner, self._slot)
         if self.previous == getattr(type(owner), name).__get__(owner):  # left behind by an offload hook
             self.previous = None
+        self.observer: Callable[..., Any] | None = None
         self.__signature__ = inspect.signature(self.original)  # some pipelines inspect it
         vars(owner)[self._slot] = self
 
@@ -22,6 +24,8 @@ class Patch:
         return "_old_forward" if self.name == "forward" and hasattr(self.owner, "_old_forward") else self.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.observer:
+            return self.observer(self.replacement, *args, **kwargs)
         return self.replacement(*args, **kwargs)
 
     def remove(self) -> None:
@@ -35,3 +39,21 @@ class Patch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the owner has its own weights, so it gets the plain method."""
         return functools.partial, (getattr(type(self.owner), self.name), self.owner)
+
+
+def find_patch(owner: Any, name: str) -> Patch | None:
+    return next((each for slot in (name, f"_old_{name}") if isinstance(each := vars(owner).get(slot), Patch)), None)
+
+
+@contextlib.contextmanager
+def observed(owner: Any, name: str, observer: Callable[..., Any]) -> Iterator[None]:
+    """Route a method's calls through `observer(method, *args, **kwargs)`, whether or not it is patched."""
+    existing = find_patch(owner, name)
+    patch = existing or Patch(owner, name, lambda *args, **kwargs: patch.original(*args, **kwargs))
+    patch.observer = observer
+    try:
+        yield
+    finally:
+        patch.observer = None
+        if not existing:
+            patch.remove()

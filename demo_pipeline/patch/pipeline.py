@@ -17,7 +17,7 @@ from demo_pipeline.errors import BackendError, OptionError
 from demo_pipeline.options import Options
 from demo_pipeline.patch import host, request
 from demo_pipeline.patch.component import Component, Status
-from demo_pipeline.patch.methods import Patch
+from demo_pipeline.patch.methods import find_patch
 from demo_pipeline.patch.roles import roles
 
 logger = logging.getLogger(__name__)
@@ -77,11 +77,8 @@ def _resolved(device: torch.device) -> torch.device:
 
 
 def _component(module: nn.Module, method: str) -> Component | None:
-    for slot in (method, f"_old_{method}"):
-        patch = vars(module).get(slot)
-        if isinstance(patch, Patch) and isinstance(patch.replacement, Component):
-            return patch.replacement
-    return None
+    patch = find_patch(module, method)
+    return patch.replacement if patch and isinstance(patch.replacement, Component) else None
 
 
 def _components(pipe: Any, options: Options) -> list[Component]:
@@ -103,7 +100,10 @@ def _accelerated_class(plain: Any, options: Options) -> type:
             result = plain.__call__(pipe, *args, **kwargs)
         return None if options.build_only or options.onnx_export_only else result
 
-    members = {"__call__": call, "__module__": plain.__module__, "__doc__": plain.__doc__, "_plain_class": plain}
+    def execution_device(pipe: Any) -> torch.device:
+        return host.common_device(pipe) or plain._execution_device.fget(pipe)
+
+    members = {"_execution_device": property(execution_device), "__call__": call, "__module__": plain.__module__, "__doc__": plain.__doc__, "_plain_class": plain}
     return type(plain.__name__, (plain,), members)
 
 

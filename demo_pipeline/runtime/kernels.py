@@ -1,4 +1,4 @@
-"""Operations that can run outside TensorRT, between two plans. Feature maps arrive and leave channels-last."""
+"""Operations that can run outside TensorRT, between two plans."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,8 +27,8 @@ def flash_attention(*inputs: Tensor, **attributes: Any) -> Tensor:
 
 
 def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, epsilon: float, silu: int) -> Tensor:
-    normalized = functional.group_norm(features.movedim(-1, 1), groups, weight, bias, epsilon)
-    return (functional.silu(normalized) if silu else normalized).movedim(1, -1)
+    normalized = functional.group_norm(features, groups, weight, bias, epsilon)
+    return functional.silu(normalized) if silu else normalized
 
 
 def triton_group_norm(*inputs: Tensor, **attributes: Any) -> Tensor:
@@ -41,5 +41,7 @@ def triton_group_norm(*inputs: Tensor, **attributes: Any) -> Tensor:
 CANDIDATES: dict[str, dict[str, Callable[..., Tensor]]] = {
     "Attention": {"pytorch attention": attention, "flash attention": flash_attention},
     "GroupNorm": {"pytorch group norm": group_norm, "triton group norm": triton_group_norm},
+    "Convolution": {"pytorch convolution": functional.conv2d},
+    "Linear": {"pytorch linear": functional.linear},
 }
 KERNELS = {name: kernel for kernels in CANDIDATES.values() for name, kernel in kernels.items()}

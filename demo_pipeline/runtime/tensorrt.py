@@ -80,25 +80,31 @@ class Plan:
         self.dtypes = {name: DTYPES[engine.get_tensor_dtype(name).name] for name in names}
         self.inputs = [name for name in names if engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
+        self.ports = self.inputs + self.outputs
+        is_linear = [engine.get_tensor_format(name) == self.trt.TensorFormat.LINEAR for name in self.ports]
+        self.layouts = [torch.contiguous_format if linear else torch.channels_last for linear in is_linear]
         self.declared = [tuple(engine.get_tensor_shape(name)) for name in self.inputs]
         self.shapes: list[torch.Size] | None = None
-        self.has_new_kernels = False
+        self.has_new_kernels = True
 
     def create_context(self, config: Any) -> None:
         self.config = config  # the context does not keep it alive
         self.context = self.check(self.engine.create_execution_context(config), "compile a plan's kernels")
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        inputs = tuple(map(_addressable, inputs))
+        inputs = tuple(map(_addressable, inputs, self.layouts))
         if (shapes := [tensor.shape for tensor in inputs]) != self.shapes:
             self._resize(shapes)
+        outputs = [torch.empty(shape, dtype=dtype, device="cuda", memory_format=layout) for shape, dtype, layout in self.results]
+        addresses = map(Tensor.data_ptr, (*inputs, *outputs))
+        self.check(all(map(self.context.set_tensor_address, self.ports, addresses)), "bind a tensor")
+        if self.scratch_size is None:
+            self.scratch_size = self._measure_scratch()
         # PyTorch's allocator hands the same blocks to each plan in turn, which is how scratch memory is shared.
         scratch = torch.empty(self.scratch_size, dtype=torch.uint8, device="cuda")
-        outputs = [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in self.results]
         self.context.set_device_memory(scratch.data_ptr(), self.scratch_size)
-        addresses = map(Tensor.data_ptr, (*inputs, *outputs))
-        self.check(all(map(self.context.set_tensor_address, self.inputs + self.outputs, addresses)), "bind a tensor")
-        self.check(self.context.execute_async_v3(torch.cuda.current_stream().cuda_stream), "run a plan")
+        stream = torch._C._cuda_getCurrentRawStream(scratch.get_device())  # a tenth of current_stream's cost
+        self.check(self.context.execute_async_v3(stream), "run a plan")
         return outputs
 
     def _resize(self, shapes: list[torch.Size]) -> None:
@@ -111,18 +117,24 @@ class Plan:
         except RuntimeError:
             fits = False
         self.check(fits, "run a plan at these shapes")
-        self.results = [(tuple(self.context.get_tensor_shape(name)), self.dtypes[name]) for name in self.outputs]
-        self.check(all(size >= 0 for shape, _ in self.results for size in shape), "size an output in advance")
-        dynamic = self.declared != shapes
-        needed = self.context.update_device_memory_size_for_shapes() if dynamic else self.engine.device_memory_size_v2
-        self.scratch_size = max(ALIGNMENT, needed)
+        self.results = [
+            (tuple(self.context.get_tensor_shape(name)), self.dtypes[name], layout)
+            for name, layout in zip(self.outputs, self.layouts[len(self.inputs) :], strict=True)
+        ]
+        self.check(all(size >= 0 for shape, _, _ in self.results for size in shape), "size an output in advance")
+        self.scratch_size: int | None = None
         self.shapes, self.has_new_kernels = shapes, True
 
+    def _measure_scratch(self) -> int:
+        largest = self.engine.device_memory_size_v2
+        needed = largest if self.declared == self.shapes else self.context.update_device_memory_size_for_shapes()
+        return max(ALIGNMENT, needed or largest)
 
-def _addressable(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+
+def _addressable(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+    if tensor.is_contiguous(memory_format=layout) and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=layout)
 
 
 class Plans:

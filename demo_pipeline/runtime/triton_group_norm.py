@@ -2,92 +2,89 @@
 # ruff: noqa: ANN001, ANN202
 """Group normalisation, with SiLU, of a channels-last feature map: one pass to sum, one to write.
 
-Triton reads annotations as instructions, so its kernels annotate their constants alone.
+Triton reads annotations as instructions, so the kernel annotates its constants alone.
 """
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 4096  # elements that a program loads at once
+WIDTH = 128  # channels in a tile
+ROWS = 32  # pixels in a tile
+WARPS = 4
+PROGRAMS = 264
 MAX_SLABS = 128
+SMALL = 256
 
 
 def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, epsilon: float, silu: int) -> Tensor:
-    """Each program takes a slab of pixels and a band of whole groups, wide enough to load in vectors."""
-    features = features.contiguous()
-    batch, channels = len(features), features.shape[-1]
-    pixels, size = features.numel() // (batch * channels), channels // groups
-    band = 1
-    while groups % (2 * band) == 0 and (band * size < 64 or band * size % 8):
-        band *= 2
-    width = triton.next_power_of_2(band * size)
-    rows = max(1, TILE // width)
-    slab = rows * triton.cdiv(pixels, rows * MAX_SLABS)
-    slabs = triton.cdiv(pixels, slab)
+    """Each program takes a band of whole groups and a slab of pixels. A small map is one slab, and one launch."""
+    features = features.contiguous(memory_format=torch.channels_last)
+    batch, channels, height, width = features.shape
+    pixels, size = height * width, channels // groups
+    band = math.gcd(groups, 1 << max(1, WIDTH // size).bit_length() - 1)
+    bands, vector = groups // band, math.gcd(band * size, 8)
+    slabs = 1 if pixels <= SMALL else min(MAX_SLABS, -(-PROGRAMS // (batch * bands)))
+    slab = -(-pixels // (slabs * ROWS)) * ROWS
+    slabs = -(-pixels // slab)
 
     sums = features.new_empty((batch, groups, 2, slabs), dtype=torch.float32)
     result = torch.empty_like(features)
-    grid, shape = (groups // band, slabs, batch), (channels, size, band, width, rows)
-    _sum[grid](features, sums, pixels, slab, *shape)
-    _normalize[grid](features, sums, weight, bias, result, epsilon, pixels, slab, *shape, MAX_SLABS, silu)
+    arguments = features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, band * size // vector
+    tile = vector, band, max(WIDTH, 1 << (size - 1).bit_length()), ROWS, MAX_SLABS
+    for sums_up, writes in [(True, True)] if slabs == 1 else [(True, False), (False, True)]:
+        _group_norm[bands, slabs, batch](*arguments, *tile, sums_up, writes, num_warps=WARPS)
     return result
 
 
-@triton.jit
-def _band(features, pixels, channels: tl.constexpr, size: tl.constexpr, band: tl.constexpr, width: tl.constexpr):
-    lane = tl.arange(0, width)
-    inside = lane < band * size
-    channel = tl.program_id(0) * (band * size) + lane
-    image = tl.program_id(2).to(tl.int64) * pixels * channels
+# Sizes are plain arguments, so that a model needs a handful of compilations and a new image size needs none.
+@triton.jit(do_not_specialize=["silu", "pixels", "slab", "size", "vectors"])
+def _group_norm(
+    features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, vectors,
+    vector: tl.constexpr, band: tl.constexpr, width: tl.constexpr, rows: tl.constexpr, max_slabs: tl.constexpr,
+    sums_up: tl.constexpr, writes: tl.constexpr,
+):  # fmt: skip
+    span, slabs = vectors * vector, tl.num_programs(1)
+    channels, lane = span * tl.num_programs(0), tl.arange(0, width)
+    inside, channel = lane < span, tl.program_id(0) * span + lane
     member = lane[None, :] // size == tl.arange(0, band)[:, None]
-    group = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * band + tl.arange(0, band)
+    slot = sums + ((tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * band + tl.arange(0, band)) * 2 * slabs
+    image = tl.program_id(2).to(tl.int64) * pixels * channels
+    first = image + tl.program_id(1).to(tl.int64) * slab * channels
+    row, end = tl.arange(0, rows)[:, None], tl.minimum(slab, pixels - tl.program_id(1) * slab)
     # Sums are taken around each group's first value, so that a large mean does not cancel the variance.
     pivot = tl.load(features + image + channel // size * size, inside, other=0).to(tl.float32)
-    return image, channel, inside, member, group * 2 * tl.num_programs(1), pivot
 
+    if sums_up:
+        totals, squares = tl.zeros((rows, width), tl.float32), tl.zeros((rows, width), tl.float32)
+        for start in range(0, end, rows):
+            at, mask = first + (start + row) * channels + channel[None, :], (start + row < end) & inside[None, :]
+            tile = tl.where(mask, tl.load(features + at, mask).to(tl.float32) - pivot[None, :], 0)
+            totals += tile
+            squares += tile * tile
+        total = tl.sum(tl.where(member, tl.sum(totals, 0)[None, :], 0), 1)
+        square = tl.sum(tl.where(member, tl.sum(squares, 0)[None, :], 0), 1)
+    else:
+        part = tl.arange(0, max_slabs)[None, :]
+        total = tl.sum(tl.load(slot[:, None] + part, part < slabs, other=0), 1)
+        square = tl.sum(tl.load(slot[:, None] + slabs + part, part < slabs, other=0), 1)
 
-@triton.jit(do_not_specialize=["pixels", "slab"])
-def _sum(
-    features, sums, pixels, slab,
-    channels: tl.constexpr, size: tl.constexpr, band: tl.constexpr, width: tl.constexpr, rows: tl.constexpr,
-):  # fmt: skip
-    image, channel, inside, member, slot, pivot = _band(features, pixels, channels, size, band, width)
-    total = tl.zeros((rows, width), tl.float32)
-    squares = tl.zeros((rows, width), tl.float32)
-    for start in range(0, slab, rows):
-        pixel = (tl.program_id(1) * slab + start + tl.arange(0, rows)).to(tl.int64)[:, None]
-        mask = (pixel < pixels) & inside[None, :]
-        tile = tl.load(features + image + pixel * channels + channel[None, :], mask).to(tl.float32)
-        tile = tl.where(mask, tile - pivot[None, :], 0)
-        total += tile
-        squares += tile * tile
-    target = sums + slot + tl.program_id(1)
-    tl.store(target, tl.sum(tl.where(member, tl.sum(total, 0)[None, :], 0), 1))
-    tl.store(target + tl.num_programs(1), tl.sum(tl.where(member, tl.sum(squares, 0)[None, :], 0), 1))
-
-
-@triton.jit(do_not_specialize=["pixels", "slab"])
-def _normalize(
-    features, sums, weight, bias, result, epsilon, pixels, slab,
-    channels: tl.constexpr, size: tl.constexpr, band: tl.constexpr, width: tl.constexpr, rows: tl.constexpr,
-    max_slabs: tl.constexpr, silu: tl.constexpr,
-):  # fmt: skip
-    image, channel, inside, member, slot, pivot = _band(features, pixels, channels, size, band, width)
-    slabs, part = tl.num_programs(1), tl.arange(0, max_slabs)[None, :]
-    count = pixels.to(tl.float32) * size
-    mean = tl.sum(tl.load(sums + slot[:, None] + part, part < slabs, other=0), 1) / count
-    power = tl.sum(tl.load(sums + slot[:, None] + slabs + part, part < slabs, other=0), 1) / count
-    spread = tl.rsqrt(tl.maximum(power - mean * mean, 0) + epsilon)
-    centre = pivot + tl.sum(tl.where(member, mean[:, None], 0), 0)
-    scale = tl.sum(tl.where(member, spread[:, None], 0), 0) * tl.load(weight + channel, inside).to(tl.float32)
-    shift = tl.load(bias + channel, inside).to(tl.float32)
-    for start in range(0, slab, rows):
-        pixel = (tl.program_id(1) * slab + start + tl.arange(0, rows)).to(tl.int64)[:, None]
-        mask = (pixel < pixels) & inside[None, :]
-        at = image + pixel * channels + channel[None, :]
-        tile = (tl.load(features + at, mask).to(tl.float32) - centre[None, :]) * scale[None, :] + shift[None, :]
-        if silu:
-            tile *= tl.sigmoid(tile)
-        tl.store(result + at, tile, mask)
+    if writes:
+        count = pixels.to(tl.float32) * size
+        mean = total / count
+        spread = tl.rsqrt(tl.maximum(square / count - mean * mean, 0) + epsilon)
+        scale = tl.sum(tl.where(member, spread[:, None], 0), 0) * tl.load(weight + channel, inside).to(tl.float32)
+        centre = pivot + tl.sum(tl.where(member, mean[:, None], 0), 0)
+        shift = tl.load(bias + channel, inside).to(tl.float32) - centre * scale
+        for start in range(0, end, rows):
+            at, mask = first + (start + row) * channels + channel[None, :], (start + row < end) & inside[None, :]
+            tile = tl.load(features + at, mask).to(tl.float32) * scale[None, :] + shift[None, :]
+            if silu:
+                tile *= tl.sigmoid(tile)
+            tl.store(result + at, tile, mask)
+    else:
+        tl.store(slot + tl.program_id(1), total)
+        tl.store(slot + slabs + tl.program_id(1), square)

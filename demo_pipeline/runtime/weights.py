@@ -9,17 +9,13 @@ from demo_pipeline.runtime.program import Weight
 
 
 def arrange(weight: Weight, tensors: Mapping[str, Tensor]) -> Tensor:
-    """A contiguous view of the weight's parameters. Their memory may move; their shapes and values stay."""
+    """One view of the weight's parameters. Their memory may move; their shapes and values stay."""
     parts = [tensors[name] for name in weight.parameters]
     if len(parts) > 1:
         return _stack(parts)
     [part] = parts
-    if not weight.channels_last:
-        part.data = part.data.contiguous()
-        return part.data
-    view = part.data.movedim(1, -1).contiguous()
-    part.data = view.movedim(-1, 1)
-    return view
+    part.data = part.data.contiguous(memory_format=torch.channels_last if weight.channels_last else torch.contiguous_format)
+    return part.data
 
 
 def _stack(parts: list[Tensor]) -> Tensor:

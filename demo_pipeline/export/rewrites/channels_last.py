@@ -1,6 +1,7 @@
 """Keeps convolution weights and feature maps channels-last wherever they enter or leave a plan.
 
-Tensor cores convolve in that layout, so any other one costs a copy at each cut.
+Tensor cores convolve in that layout, so any other one costs a copy at each cut. The marks become TensorRT tensor
+formats: it would run an explicit transpose as a copy too.
 """
 
 import onnx_ir as ir
@@ -8,16 +9,20 @@ import onnx_ir as ir
 from demo_pipeline.export.editing import CHANNELS_LAST, dims, inputs, parameters
 
 REORDERING = {"Transpose", "Reshape", "MatMul", "Attention"}
+FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT)
+VECTOR = 8  # TensorRT pads channels to a multiple of this, and PyTorch does not
 
 
 def mark(model: ir.Model) -> None:
     for node in model.graph:
-        if node.op_type == "Conv":
-            weight = inputs(node)[1]
-            if parameters(weight) and len(dims(weight)) >= 4:
-                weight.meta[CHANNELS_LAST] = True
-        for output in node.outputs:
-            rank = len(dims(output))
-            follows = any(value.meta.get(CHANNELS_LAST) and len(dims(value)) == rank for value in inputs(node))
-            if rank >= 4 and (node.op_type == "Conv" or (follows and node.op_type not in REORDERING)):
-                output.meta[CHANNELS_LAST] = not output.is_graph_output()
+        if node.op_type == "Conv" and parameters(weight := inputs(node)[1]):
+            weight.meta[CHANNELS_LAST] = _fits(weight)
+        follows = node.op_type not in REORDERING and any(value.meta.get(CHANNELS_LAST) for value in inputs(node))
+        if node.op_type == "Conv" or follows:
+            for output in node.outputs:
+                output.meta[CHANNELS_LAST] = _fits(output) and not output.is_graph_output()
+
+
+def _fits(value: ir.Value) -> bool:
+    shape = dims(value)
+    return len(shape) == 4 and value.dtype in FLOATS and isinstance(shape[1], int) and shape[1] % VECTOR == 0

@@ -1,55 +1,58 @@
-"""Projections of one tensor that feed attention become one matmul.
+"""Projections of one tensor become one matmul, whose weights are the parameters stacked in place.
 
-That fuses query, key and value, and also the keys and values of the prompt across all layers. The parameters are
-stacked in place when bound, and attention reads its columns of the result, so neither step copies.
+That fuses query, key and value; the prompt's keys and values across all layers; and each block's share of the time
+embedding. Attention outside the engine reads its columns of the result directly. Other readers need them split
+out, which pays only for vectors.
 """
 
+import itertools
+import math
 from collections import defaultdict
-from typing import NamedTuple
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import DOMAIN, PARAMETERS, Before, dims, inputs, made_by, nodes, parameters
+from demo_pipeline.export.editing import DOMAIN, PARAMETERS, Before, dims, inputs, nodes, parameters
 
-
-class Projection(NamedTuple):
-    attention: ir.Node
-    slot: int
-    weights: list[ir.Value]  # the matrix, and the bias if there is one
+# Stacking needs room for a second copy while it runs.
+MAX_STACKED_ELEMENTS = 2**29
 
 
 def fuse(model: ir.Model) -> None:
-    siblings: dict[tuple[ir.Value, int], list[Projection]] = defaultdict(list)
-    for attention in nodes(model, "Attention", domain=DOMAIN):
-        for slot, value in enumerate(inputs(attention)[:3]):
-            if match := _projection(value):
-                source, weights = match
-                siblings[source, len(weights)].append(Projection(attention, slot, weights))
+    siblings: dict[tuple[ir.Value, int], list[ir.Node]] = defaultdict(list)
+    for node in nodes(model, "Linear", domain=DOMAIN):
+        source, *weights = inputs(node)
+        is_private = all(len(weight.uses()) == 1 for weight in weights) and not node.outputs[0].is_graph_output()
+        if is_private and (len(dims(source)) == 2 or _feeds_attention(node)):
+            siblings[source, len(weights)].append(node)
 
     for (source, _), group in siblings.items():
-        if len(group) == 1:
+        widths = [dims(inputs(node)[1])[0] for node in group]
+        if len(group) == 1 or sum(widths) * dims(inputs(group[0])[1])[1] > MAX_STACKED_ELEMENTS:
             continue
-        op = Before(group[0].attention)
-        matrix, *bias = (_stacked(model, parts) for parts in zip(*(each.weights for each in group), strict=True))
-        fused = op.MatMul(source, op.Transpose(matrix, perm=[1, 0]))
-        fused = op.Add(fused, *bias) if bias else fused
-        fused.type, fused.shape = source.type, ir.Shape([*dims(source)[:-1], dims(matrix)[0]])
-        offset = 0
-        for attention, slot, weights in group:
-            offsets = list(attention.attributes.get_ints("offsets", []))
-            offsets[slot], offset = offset, offset + dims(weights[0])[0]
-            attention.attributes.add(ir.AttrInt64s("offsets", offsets))
-            attention.replace_input_with(slot, fused)
+        op = Before(group[0])
+        stacks = [_stacked(model, parts) for parts in zip(*(inputs(node)[1:] for node in group), strict=True)]
+        fused = op.Linear(source, *stacks, domain=DOMAIN)
+        fused.type, fused.shape = source.type, ir.Shape([*dims(source)[:-1], sum(widths)])
+        if len(dims(source)) == 2:
+            split = ir.node("Split", [fused, op.constant(widths)], {"axis": 1}, num_outputs=len(group))
+            model.graph.insert_before(group[0], split)
+            for node, part in zip(group, split.outputs, strict=True):
+                op.replace(part, node.outputs[0])
+        else:
+            for node, offset in zip(group, itertools.accumulate([0, *widths]), strict=False):
+                _read_columns(node.outputs[0], fused, offset)
 
 
-def _projection(value: ir.Value) -> tuple[ir.Value, list[ir.Value]] | None:
-    product, *bias = made_by(value, "Add") or [value]
-    if not (factors := made_by(product, "MatMul")) or not (matrix := made_by(factors[1], "Transpose", [1, 0])):
-        return None
-    weights = matrix + bias
-    is_linear = all(map(parameters, weights)) and all(dims(each) == dims(value)[-1:] for each in bias)
-    is_private = all(len(each.uses()) == 1 for each in (value, product, factors[1], *weights))
-    return (factors[0], weights) if is_linear and is_private and factors[0].shape else None
+def _feeds_attention(node: ir.Node) -> bool:
+    return all(reader.op_type == "Attention" and slot < 3 for reader, slot in node.outputs[0].uses())
+
+
+def _read_columns(old: ir.Value, fused: ir.Value, offset: int) -> None:
+    for attention, slot in list(old.uses()):
+        offsets = list(attention.attributes.get_ints("offsets", []))
+        offsets[slot] = offset
+        attention.attributes.add(ir.AttrInt64s("offsets", offsets))
+        attention.replace_input_with(slot, fused)
 
 
 def _stacked(model: ir.Model, parts: tuple[ir.Value, ...]) -> ir.Value:

@@ -18,7 +18,7 @@ def _torch_compile(pipe: Any, _: Path) -> None:
     for module in (denoiser, pipe.vae):
         module.to(memory_format=torch.channels_last)
         module.fuse_qkv_projections()
-    if denoiser is getattr(pipe, "unet", None):
+    if hasattr(pipe, "unet"):
         denoiser.compile(mode="reduce-overhead", fullgraph=True)
     else:
         denoiser.compile_repeated_blocks(fullgraph=True)

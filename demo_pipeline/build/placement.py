@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from demo_pipeline.build.plans import build_plan
+from demo_pipeline.build.precompile import load_compiled
 from demo_pipeline.build.target import Target
 from demo_pipeline.build.verify import verify
 from demo_pipeline.errors import UnsupportedError, root_cause
 from demo_pipeline.export.operation import Operand, Operation
 from demo_pipeline.runtime.cuda import Graph, Lane
 from demo_pipeline.runtime.kernels import CANDIDATES
-from demo_pipeline.runtime.tensorrt import KERNEL_CACHE, Plans
+from demo_pipeline.runtime.tensorrt import KERNEL_CACHE
 
 ENGINE = "engine"
 CALLS = 8
@@ -59,8 +60,7 @@ class Placement:
             built = dict(zip(operations, pool.map(write, operations), strict=True))
             paths = [path for path in built.values() if isinstance(path, Path)]
             # The engine will reuse the kernels that are compiled here.
-            plans = Plans(self.target.backend, paths, self.target.device, self.folder / KERNEL_CACHE)
-        plans.save_kernels()
+            plans = load_compiled(paths, self.target, self.folder / KERNEL_CACHE)
         return {each: plans.by_name[path.name] if isinstance(path, Path) else path for each, path in built.items()}
 
     def _choose(self, operation: Operation, plan: Callable[..., list[Tensor]] | str) -> str:

@@ -4,7 +4,6 @@ import functools
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from demo_pipeline.build.target import Target
@@ -44,10 +43,13 @@ def build_plan(segment: Segment, target: Target, symbols: Sequence[Mapping[str, 
     tensorrt, options = library(target.backend), target.options
     if target.has_gpu:
         cuda.call("cudaSetDevice", target.device.index)
-    shapes = polygraphy.Profile()
-    for name, bounds in (profile := segment.profile(symbols)).items():
-        shapes.add(name, *bounds)
-    settings = {"profiles": [shapes], "builder_optimization_level": options.optimization_level}
+    ranges, usual, whole = segment.profile(symbols), polygraphy.Profile(), polygraphy.Profile()
+    for name, (least, recorded, most) in ranges.items():
+        usual.add(name, recorded, recorded, recorded)
+        whole.add(name, least, recorded, most)
+    # Kernels for a range are slower, so the recorded shape gets a profile to itself. Baked, that could double a plan.
+    profiles = [usual, whole] if ranges and not target.is_baked else [whole]
+    settings = {"profiles": profiles, "builder_optimization_level": options.optimization_level}
     timing_cache = None if tensorrt.is_rtx or not options.timing_cache else str(options.timing_cache)
     try:
         if segment.path is None:
@@ -59,7 +61,7 @@ def build_plan(segment: Segment, target: Target, symbols: Sequence[Mapping[str, 
             from polygraphy.backend.tensorrt_rtx import create_config_rtx
 
             config = create_config_rtx(builder, network, use_gpu=target.has_gpu, **settings)
-            if not profile:  # or the runtime may allocate as it runs, which a CUDA graph cannot capture
+            if not ranges:  # or the runtime may allocate as it runs, which a CUDA graph cannot capture
                 config.set_flag(tensorrt.trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         else:
             settings |= {"load_timing_cache": timing_cache, "tactic_sources": None if options.build_all_tactics else []}

@@ -68,6 +68,20 @@ class Target:
         }
 
 
+def choose_device(options: Options, current: torch.device) -> torch.device:
+    """Where the user says; otherwise a GPU if there is one, as that is what engines are for."""
+    device = torch.device("cpu" if options.backend == "onnxruntime" else options.device or current)
+    if device.type == "cpu" and not options.device and options.backend != "onnxruntime" and torch.cuda.is_available():
+        device = torch.device("cuda")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise BackendError(f"--device {device}: PyTorch finds {torch.cuda.device_count()} NVIDIA GPUs")
+    return indexed(device)
+
+
+def indexed(device: torch.device) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
 def choose_target(options: Options, device: torch.device) -> Target:
     backend, has_gpu = options.backend, device.type == "cuda"
     if device.type not in ("cpu", "cuda"):

@@ -10,11 +10,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from demo_pipeline.build.plans import build_plan
+from demo_pipeline.build.precompile import load_compiled
 from demo_pipeline.build.target import Target
 from demo_pipeline.export.graph import Graph, Placer
 from demo_pipeline.export.segment import Segment
 from demo_pipeline.files import write_atomically
 from demo_pipeline.runtime.program import Program
+from demo_pipeline.runtime.tensorrt import KERNEL_CACHE
 
 MODEL = "model.onnx"
 PLAN = "model.plan"
@@ -33,6 +35,8 @@ def write_plans(graph: Graph, place: Placer, target: Target, folder: Path) -> Wr
     with ThreadPoolExecutor(target.builders) as pool:
         written = pool.map(write, segments.values())
         files = list(tqdm(written, "plans", len(segments), leave=False, disable=None))
+    if target.has_gpu:
+        load_compiled([folder / name for name in files], target, folder / KERNEL_CACHE)
     steps = [replace(step, plan=step.plan and step.plan + suffix) for step in program.steps]
     return replace(program, steps=steps), files
 

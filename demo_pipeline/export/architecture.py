@@ -4,8 +4,8 @@ import copy
 import enum
 import functools
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, cast
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -102,7 +102,7 @@ def _describe(value: Any, depth: int = 8) -> Any:
     if isinstance(value, Tensor):
         return [value.shape, tensor_digest(value)]
     if isinstance(value, type):
-        return _describe_class(value)
+        return _describe_class(cast(Hashable, value))
     if isinstance(value, nn.Module | types.ModuleType) or not depth:
         return type(value).__name__
     if isinstance(value, dict):

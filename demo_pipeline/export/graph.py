@@ -8,7 +8,14 @@ import onnx_ir as ir
 from demo_pipeline.export.editing import DOMAIN, nodes, sweep
 from demo_pipeline.export.operation import Operation
 from demo_pipeline.export.partition import partition
-from demo_pipeline.export.rewrites import GATHERINGS, LOWERINGS, channels_last, fused_projections, portable, untransposed_weights
+from demo_pipeline.export.rewrites import (
+    GATHERINGS,
+    LOWERINGS,
+    channels_last,
+    fused_projections,
+    portable,
+    untransposed_weights,
+)
 from demo_pipeline.export.segment import Segment, symbols_at
 from demo_pipeline.export.shapes import Shapes
 from demo_pipeline.runtime.program import Program

@@ -9,7 +9,6 @@ from demo_pipeline.export.editing import CHANNELS_LAST, DOMAIN, attributes, inpu
 from demo_pipeline.export.rewrites import LOWERINGS
 from demo_pipeline.export.segment import IR_VERSION, Segment, Shape, shape_at, torch_dtype
 
-
 UNTIMED = {"epsilon", "scale", "offsets", "widths"}  # these cost nothing, or follow from the shapes
 
 

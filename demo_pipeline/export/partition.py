@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import CHANNELS_LAST, Before, attributes, inputs, parameters
+from demo_pipeline.export.editing import CHANNELS_LAST, Before, attributes, dims, inputs, parameters
 from demo_pipeline.export.segment import Segment, torch_dtype
 from demo_pipeline.runtime.program import Program, Step, Weight
 
@@ -52,13 +52,15 @@ def partition(model: ir.Model, cuts: Mapping[ir.Node, str]) -> tuple[Program, di
             steps.append(Step(_names(wanted), _names(cut.outputs), kernel=cuts[cut], attributes=attributes(cut)))
 
     used = [value for value in graph.inputs if value in crossing]
-    feed = {str(value.name): torch_dtype(value) for value in used if not parameters(value)}
+    feed = {str(value.name): value for value in used if not parameters(value)}
+    dtypes = {name: torch_dtype(value) for name, value in feed.items()}
+    shapes = {name: [size if isinstance(size, int) else None for size in dims(value)] for name, value in feed.items()}
     weights = {
         str(value.name): Weight(parameters(value), torch_dtype(value), bool(value.meta.get(CHANNELS_LAST)))
         for value in used
         if parameters(value)
     }
-    return Program(feed, weights, steps, _names(graph.outputs)), segments
+    return Program(dtypes, shapes, weights, steps, _names(graph.outputs)), segments
 
 
 def _is_constant(value: ir.Value, repeated: set[ir.Node]) -> bool:

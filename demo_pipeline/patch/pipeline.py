@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import threading
 from collections.abc import Iterator
@@ -12,12 +13,13 @@ from diffusers import DiffusionPipeline
 from diffusers.image_processor import VaeImageProcessor
 from torch import nn
 
-from demo_pipeline.build.target import choose_target
-from demo_pipeline.errors import BackendError, OptionError
+from demo_pipeline.build.target import choose_device, choose_target, indexed
+from demo_pipeline.errors import OptionError
 from demo_pipeline.options import Options
 from demo_pipeline.patch import host, request
 from demo_pipeline.patch.component import Component, Status
 from demo_pipeline.patch.methods import find_patch
+from demo_pipeline.patch.prompts import warn_of_dropped_text
 from demo_pipeline.patch.roles import roles
 
 logger = logging.getLogger(__name__)
@@ -31,13 +33,13 @@ def attach(pipe: Any, options: Options) -> None:
         raise OptionError(
             f"--torch-fallback: no component {', '.join(sorted(unknown))}; try {', '.join(sorted(known))}"
         )
-    device = _device(pipe, options)
+    device = choose_device(options, pipe._execution_device)
     target = choose_target(options, device)
 
     detach(pipe)
     if options.low_vram and target.has_gpu:
         pipe.enable_model_cpu_offload(device=device)
-    elif device != _resolved(pipe._execution_device):
+    elif device != indexed(pipe._execution_device):
         pipe.to(device)
     if not target.is_tensorrt and not options.onnx_export_only:
         cause = "the pipeline is on the CPU" if torch.cuda.is_available() else "no NVIDIA GPU"
@@ -60,22 +62,6 @@ def statuses(pipe: Any) -> dict[str, Status]:
     return {name: each.status if each else Status("pytorch", "it was left out") for name, each in found.items()}
 
 
-def _device(pipe: Any, options: Options) -> torch.device:
-    """Where the user says; otherwise a GPU if there is one, as that is what `accelerate` is for."""
-    device = torch.device(options.device or pipe._execution_device)
-    if options.backend == "onnxruntime":
-        return torch.device("cpu")
-    if options.device is None and device.type == "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise BackendError(f"--device {device}: PyTorch finds {torch.cuda.device_count()} NVIDIA GPUs")
-    return _resolved(device)
-
-
-def _resolved(device: torch.device) -> torch.device:
-    return torch.empty(0, device=device).device
-
-
 def _component(module: nn.Module, method: str) -> Component | None:
     patch = find_patch(module, method)
     return patch.replacement if patch and isinstance(patch.replacement, Component) else None
@@ -93,17 +79,25 @@ def _components(pipe: Any, options: Options) -> list[Component]:
 def _accelerated_class(plain: Any, options: Options) -> type:
     """Python looks `__call__` up on the class, so the pipeline gets a subclass of the same name."""
     lock = threading.RLock()  # schedulers hold a run's state, so threads take turns
+    signature = inspect.signature(plain.__call__)
 
     @functools.wraps(plain.__call__)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
         with lock, _request(pipe, options):
+            warn_of_dropped_text(pipe, signature.bind_partial(pipe, *args, **kwargs))
             result = plain.__call__(pipe, *args, **kwargs)
         return None if options.build_only or options.onnx_export_only else result
 
     def execution_device(pipe: Any) -> torch.device:
         return host.common_device(pipe) or plain._execution_device.fget(pipe)
 
-    members = {"_execution_device": property(execution_device), "__call__": call, "__module__": plain.__module__, "__doc__": plain.__doc__, "_plain_class": plain}
+    members = {
+        "_execution_device": property(execution_device),
+        "__call__": call,
+        "__module__": plain.__module__,
+        "__doc__": plain.__doc__,
+        "_plain_class": plain,
+    }
     return type(plain.__name__, (plain,), members)
 
 

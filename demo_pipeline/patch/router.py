@@ -58,7 +58,7 @@ class Router:
         def prove(job: Job) -> Route:
             engine = self._load(job, state.device)
             state.bind(engine, weights)
-            outputs = engine.infer(call.tensors)
+            outputs = engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
             dtypes = {tensor.dtype for tensor in weights.values()}
             return Route(engine, result, verify([outputs[name] for name in references], references.values(), dtypes))
 

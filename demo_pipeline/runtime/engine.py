@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from demo_pipeline.errors import BackendError, PipelineError
-from demo_pipeline.recent import Recent
 from demo_pipeline.runtime import onnxruntime, tensorrt
 from demo_pipeline.runtime.cuda import Graph, Lane
 from demo_pipeline.runtime.kernels import KERNELS
@@ -33,7 +32,7 @@ class Engine:
         self.replays = 0
         self._weights: dict[str, Tensor] = {}
         self._addresses: list[int] = []
-        self._graphs: Recent[tuple[torch.Size, ...], Graph] = Recent()
+        self._graph: Graph | None = None
 
         paths = sorted({self.folder / step.plan for step in self.program.steps if step.plan})
         plans: Mapping[str, Callable[..., list[Tensor]]]
@@ -64,7 +63,7 @@ class Engine:
                 raise ValueError(f"{name} is {view.dtype} on {view.device}, which is not what the engine was built for")
         addresses = [view.data_ptr() for view in views.values()]
         if addresses != self._addresses:
-            self._graphs.clear()
+            self._graph = None
         self._weights, self._addresses = views, addresses
         return self
 
@@ -83,14 +82,18 @@ class Engine:
     ) -> dict[str, Tensor]:
         """Queue one run behind the work on `stream` (default: the current one) and return without waiting.
 
-        The caller owns the results. With `use_cuda_graph`, the first call at a shape warms up, the second captures,
-        and from then on each call replays. The CPU backend has neither streams nor graphs.
+        The caller owns the results. `use_cuda_graph` needs static shapes: the first call warms up, the second
+        captures, and from then on each call replays. The CPU backend has neither streams nor graphs.
         """
         if missing := self.dtypes.keys() - feed_dict.keys():
             raise ValueError(f"the feed lacks {', '.join(sorted(missing))}")
         if not self.is_bound:
             raise ValueError("this engine takes its weights as inputs: call bind(module) first")
         feed = {name: torch.as_tensor(feed_dict[name]).detach() for name in self.dtypes}
+        for name, shape in self.program.shapes.items():  # a copy into a graph's buffer would broadcast a wrong one
+            given = list(feed[name].shape)
+            if len(given) != len(shape) or any(size not in (None, at) for size, at in zip(shape, given, strict=True)):
+                raise ValueError(f"{name} has the shape {given}, and the engine takes {shape}")
         if self.device.type == "cpu":
             outputs = self._run(self._placed(feed))
         else:
@@ -111,10 +114,11 @@ class Engine:
         return torch.empty(like.shape, dtype=self.dtypes[name], device=self.device)
 
     def _replay(self, feed: dict[str, Tensor]) -> list[Tensor]:
-        shapes = tuple(tensor.shape for tensor in feed.values())
-        graph = self._graphs.get(shapes) or self._graphs.put(
-            shapes, Graph(self._lane, {name: self._buffer(name, tensor) for name, tensor in feed.items()})
-        )
+        if self._graph is None:
+            if any(plan.varying for plan in self._plans.by_name.values()):
+                raise ValueError("use_cuda_graph requires static dimensions, and this engine takes a range of shapes")
+            self._graph = Graph(self._lane, {name: self._buffer(name, tensor) for name, tensor in feed.items()})
+        graph = self._graph
         for name, tensor in feed.items():
             _fill(graph.inputs[name], tensor)
         self.replays += graph.warm

@@ -31,6 +31,7 @@ class Step:
 @dataclass(frozen=True)
 class Program:
     inputs: dict[str, str]  # name to dtype
+    shapes: dict[str, list[int | None]]  # of the inputs; None where a size varies
     weights: dict[str, Weight]
     steps: list[Step]
     outputs: list[str]
@@ -38,7 +39,7 @@ class Program:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
         weights = {name: Weight(**weight) for name, weight in data["weights"].items()}
-        return cls(data["inputs"], weights, [Step(**step) for step in data["steps"]], data["outputs"])
+        return cls(data["inputs"], data["shapes"], weights, [Step(**step) for step in data["steps"]], data["outputs"])
 
     def last_reads(self) -> list[list[str]]:
         """For each step, the values that nothing needs after it."""

@@ -5,7 +5,6 @@ import importlib
 import logging
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,7 +83,9 @@ class Plan:
         is_linear = [engine.get_tensor_format(name) == self.trt.TensorFormat.LINEAR for name in self.ports]
         self.layouts = [torch.contiguous_format if linear else torch.channels_last for linear in is_linear]
         self.declared = [tuple(engine.get_tensor_shape(name)) for name in self.inputs]
+        self.varying = [name for name, shape in zip(self.inputs, self.declared, strict=True) if -1 in shape]
         self.shapes: list[torch.Size] | None = None
+        self.scratch_size: int | None = None
         self.has_new_kernels = True
 
     def create_context(self, config: Any) -> None:
@@ -95,7 +96,10 @@ class Plan:
         inputs = tuple(map(_addressable, inputs, self.layouts))
         if (shapes := [tensor.shape for tensor in inputs]) != self.shapes:
             self._resize(shapes)
-        outputs = [torch.empty(shape, dtype=dtype, device="cuda", memory_format=layout) for shape, dtype, layout in self.results]
+        outputs = [
+            torch.empty(shape, dtype=dtype, device="cuda", memory_format=layout)
+            for shape, dtype, layout in self.results
+        ]
         addresses = map(Tensor.data_ptr, (*inputs, *outputs))
         self.check(all(map(self.context.set_tensor_address, self.ports, addresses)), "bind a tensor")
         if self.scratch_size is None:
@@ -109,6 +113,11 @@ class Plan:
 
     def _resize(self, shapes: list[torch.Size]) -> None:
         self.shapes = None
+        if self.engine.num_optimization_profiles > 1:  # the first is tuned for one shape, the second takes the range
+            usual = [tuple(self.engine.get_tensor_profile_shape(name, 0)[0]) for name in self.varying]
+            profile = int(usual != [shapes[self.inputs.index(name)] for name in self.varying])
+            stream = torch.cuda.current_stream().cuda_stream
+            self.check(self.context.set_optimization_profile_async(profile, stream), "change its profile")
         for name, declared, shape in zip(self.inputs, self.declared, shapes, strict=True):
             if declared != shape:
                 self.check(self.context.set_input_shape(name, tuple(shape)), f"take {name} as {tuple(shape)}")
@@ -122,12 +131,12 @@ class Plan:
             for name, layout in zip(self.outputs, self.layouts[len(self.inputs) :], strict=True)
         ]
         self.check(all(size >= 0 for shape, _, _ in self.results for size in shape), "size an output in advance")
-        self.scratch_size: int | None = None
+        self.scratch_size = None
         self.shapes, self.has_new_kernels = shapes, True
 
     def _measure_scratch(self) -> int:
         largest = self.engine.device_memory_size_v2
-        needed = largest if self.declared == self.shapes else self.context.update_device_memory_size_for_shapes()
+        needed = self.context.update_device_memory_size_for_shapes() if self.varying else largest
         return max(ALIGNMENT, needed or largest)
 
 
@@ -140,17 +149,20 @@ def _addressable(tensor: Tensor, layout: torch.memory_format) -> Tensor:
 class Plans:
     """An engine's plans, and the kernels that TensorRT-RTX has compiled for them."""
 
-    def __init__(self, backend: str, paths: Sequence[Path], device: torch.device, cache: Path | None) -> None:
-        self.library, self.device, self.cache_path = library(backend), device, cache
+    def __init__(
+        self, backend: str, paths: Sequence[Path], device: torch.device, cache: Path, compiled: Sequence[bytes] = ()
+    ) -> None:
+        """`compiled` holds further kernel caches, to merge with the file."""
+        self.library, self.cache_path = library(backend), cache
+        self.saved = cache.read_bytes() if cache.exists() else b""
         self.kernels: Any = None
         with torch.cuda.device(device):
             cuda.call("cudaSetDevice", device.index)
             self.by_name = {path.name: Plan(self.library, path) for path in paths}
-            configs = [self._config(plan) for plan in self.by_name.values()]
-        with ThreadPoolExecutor(initializer=cuda.call, initargs=("cudaSetDevice", device.index)) as pool:
-            list(pool.map(Plan.create_context, self.by_name.values(), configs))
+            for plan in self.by_name.values():
+                plan.create_context(self._config(plan, compiled))
 
-    def _config(self, plan: Plan) -> Any:
+    def _config(self, plan: Plan, compiled: Sequence[bytes]) -> Any:
         trt, check = self.library.trt, self.library.check
         if not self.library.is_rtx:
             return trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -160,18 +172,18 @@ class Plans:
         config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         if self.kernels is None:
             self.kernels = check(config.create_runtime_cache(), "create a kernel cache")
-            self.saved = self.cache_path.read_bytes() if self.cache_path and self.cache_path.exists() else b""
             if self.saved and not self.kernels.deserialize(self.saved):
-                logger.info("replacing %s: it does not fit this GPU, runtime or CUDA version", self.cache_path)
-                self.library.first_error()
+                logger.info("replacing %s: %s", self.cache_path, self.library.first_error())
                 self.saved = b""
+            for kernels in compiled:
+                check(self.kernels.deserialize(kernels), "merge compiled kernels")
         check(config.set_runtime_cache(self.kernels), "attach a kernel cache")
         return config
 
     def save_kernels(self) -> None:
         """Call after a run: a dynamic plan compiles when it first meets a shape."""
         plans = self.by_name.values()
-        if not (self.kernels and self.cache_path and any(plan.has_new_kernels for plan in plans)):
+        if not (self.kernels and any(plan.has_new_kernels for plan in plans)):
             return
         for plan in plans:
             plan.has_new_kernels = False

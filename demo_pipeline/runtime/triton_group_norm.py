@@ -5,6 +5,7 @@
 Triton reads annotations as instructions, so the kernel annotates its constants alone.
 """
 
+import functools
 import math
 
 import torch
@@ -13,21 +14,21 @@ import triton.language as tl
 from torch import Tensor
 
 WIDTH = 128  # channels in a tile
-ROWS = 32  # pixels in a tile
-WARPS = 4
-PROGRAMS = 264
-MAX_SLABS = 128
-SMALL = 256
+ROWS = 64  # pixels in a tile
+WARPS = 8
+MAX_SLABS = 256
 
 
 def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, epsilon: float, silu: int) -> Tensor:
-    """Each program takes a band of whole groups and a slab of pixels. A small map is one slab, and one launch."""
+    """Each program takes a band of whole groups and a slab of pixels."""
     features = features.contiguous(memory_format=torch.channels_last)
     batch, channels, height, width = features.shape
     pixels, size = height * width, channels // groups
     band = math.gcd(groups, 1 << max(1, WIDTH // size).bit_length() - 1)
     bands, vector = groups // band, math.gcd(band * size, 8)
-    slabs = 1 if pixels <= SMALL else min(MAX_SLABS, -(-PROGRAMS // (batch * bands)))
+    # A program's start and finish cost more than its tiles, so there is one to a multiprocessor, or two on large maps.
+    programs = _multiprocessors(features.device) * (2 if pixels > ROWS**2 else 1)
+    slabs = min(MAX_SLABS, -(-programs // (batch * bands)))
     slab = -(-pixels // (slabs * ROWS)) * ROWS
     slabs = -(-pixels // slab)
 
@@ -35,9 +36,14 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     result = torch.empty_like(features)
     arguments = features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, band * size // vector
     tile = vector, band, max(WIDTH, 1 << (size - 1).bit_length()), ROWS, MAX_SLABS
-    for sums_up, writes in [(True, True)] if slabs == 1 else [(True, False), (False, True)]:
-        _group_norm[bands, slabs, batch](*arguments, *tile, sums_up, writes, num_warps=WARPS)
+    for writes in (False, True):
+        _group_norm[bands, slabs, batch](*arguments, *tile, writes, num_warps=WARPS)
     return result
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 # Sizes are plain arguments, so that a model needs a handful of compilations and a new image size needs none.
@@ -45,7 +51,7 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
 def _group_norm(
     features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, vectors,
     vector: tl.constexpr, band: tl.constexpr, width: tl.constexpr, rows: tl.constexpr, max_slabs: tl.constexpr,
-    sums_up: tl.constexpr, writes: tl.constexpr,
+    writes: tl.constexpr,
 ):  # fmt: skip
     span, slabs = vectors * vector, tl.num_programs(1)
     channels, lane = span * tl.num_programs(0), tl.arange(0, width)
@@ -58,21 +64,19 @@ def _group_norm(
     # Sums are taken around each group's first value, so that a large mean does not cancel the variance.
     pivot = tl.load(features + image + channel // size * size, inside, other=0).to(tl.float32)
 
-    if sums_up:
+    if not writes:
         totals, squares = tl.zeros((rows, width), tl.float32), tl.zeros((rows, width), tl.float32)
         for start in range(0, end, rows):
             at, mask = first + (start + row) * channels + channel[None, :], (start + row < end) & inside[None, :]
             tile = tl.where(mask, tl.load(features + at, mask).to(tl.float32) - pivot[None, :], 0)
             totals += tile
             squares += tile * tile
-        total = tl.sum(tl.where(member, tl.sum(totals, 0)[None, :], 0), 1)
-        square = tl.sum(tl.where(member, tl.sum(squares, 0)[None, :], 0), 1)
+        tl.store(slot + tl.program_id(1), tl.sum(tl.where(member, tl.sum(totals, 0)[None, :], 0), 1))
+        tl.store(slot + slabs + tl.program_id(1), tl.sum(tl.where(member, tl.sum(squares, 0)[None, :], 0), 1))
     else:
         part = tl.arange(0, max_slabs)[None, :]
         total = tl.sum(tl.load(slot[:, None] + part, part < slabs, other=0), 1)
         square = tl.sum(tl.load(slot[:, None] + slabs + part, part < slabs, other=0), 1)
-
-    if writes:
         count = pixels.to(tl.float32) * size
         mean = total / count
         spread = tl.rsqrt(tl.maximum(square / count - mean * mean, 0) + epsilon)
@@ -85,6 +89,3 @@ def _group_norm(
             if silu:
                 tile *= tl.sigmoid(tile)
             tl.store(result + at, tile, mask)
-    else:
-        tl.store(slot + tl.program_id(1), total)
-        tl.store(slot + slabs + tl.program_id(1), square)

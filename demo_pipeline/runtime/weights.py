@@ -14,7 +14,9 @@ def arrange(weight: Weight, tensors: Mapping[str, Tensor]) -> Tensor:
     if len(parts) > 1:
         return _stack(parts)
     [part] = parts
-    part.data = part.data.contiguous(memory_format=torch.channels_last if weight.channels_last else torch.contiguous_format)
+    part.data = part.data.contiguous(
+        memory_format=torch.channels_last if weight.channels_last else torch.contiguous_format
+    )
     return part.data
 
 

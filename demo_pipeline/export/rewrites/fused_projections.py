@@ -6,7 +6,6 @@ out, which pays only for vectors.
 """
 
 import itertools
-import math
 from collections import defaultdict
 
 import onnx_ir as ir

@@ -2,7 +2,17 @@
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import DOMAIN, Before, attributes, dims, inputs, made_by, nodes, only_reader, parameters
+from demo_pipeline.export.editing import (
+    DOMAIN,
+    Before,
+    attributes,
+    dims,
+    inputs,
+    made_by,
+    nodes,
+    only_reader,
+    parameters,
+)
 
 PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 1}
 

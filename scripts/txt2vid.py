@@ -1,0 +1,4 @@
+from demo_pipeline.cli.main import main
+
+if __name__ == "__main__":
+    main("txt2vid")

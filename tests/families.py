@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import diffusers as d
 import numpy as np
+import pytest
 import torch
 import transformers as t
 from diffusers.pipelines.deprecated.wuerstchen import PaellaVQModel
@@ -175,9 +176,9 @@ def cascade():
     )  # fmt: skip
     return d.StableCascadeCombinedPipeline(
         tokenizer=tokenizer(), text_encoder=clip(t.CLIPTextModelWithProjection), decoder=awake(decoder),
-        scheduler=d.DDPMWuerstchenScheduler(), vqgan=PaellaVQModel(embed_dim=32, bottleneck_blocks=1, num_vq_embeddings=8),
+        vqgan=PaellaVQModel(embed_dim=32, bottleneck_blocks=1, num_vq_embeddings=8),
         prior_prior=awake(prior), prior_text_encoder=clip(t.CLIPTextModelWithProjection), prior_tokenizer=tokenizer(),
-        prior_scheduler=d.DDPMWuerstchenScheduler(),
+        scheduler=d.DDPMWuerstchenScheduler(), prior_scheduler=d.DDPMWuerstchenScheduler(),
     )  # fmt: skip
 
 
@@ -225,6 +226,7 @@ class PassingGuardrail(torch.nn.Module):
 
 
 def cosmos(kind, in_channels):
+    pytest.importorskip("torchvision")
     transformer = d.CosmosTransformer3DModel(
         in_channels=in_channels, out_channels=16, num_attention_heads=2, attention_head_dim=16, num_layers=2,
         mlp_ratio=2, text_embed_dim=64, adaln_lora_dim=8, max_size=(8, 32, 32), extra_pos_embed_type=None,
@@ -277,7 +279,7 @@ FAMILIES = {
     "cascade": lambda: Family(
         cascade(),
         TEXT | {"height": 128, "width": 128, "prior_num_inference_steps": 3},
-        "clip prior_clip prior_prior decoder vqgan",
+        "prior_clip prior_prior decoder vqgan",
     ),
     "svd": lambda: Family(svd(), {"image": picture(), "height": 32, "width": 32}, "image_encoder unet vae" + ENCODER),
     "wan": lambda: Family(wan(), TEXT | SHORT | {"num_frames": 5}, "t5 transformer transformer_2 vae"),

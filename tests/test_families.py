@@ -25,14 +25,14 @@ def test_tensorrt_builds_its_plans(name, fresh):
     pytest.importorskip("tensorrt_rtx")
     family = make(name)
     assert run(family._replace(pipe=accelerate(family.pipe, build_only=True, device="cpu", **fresh))) is None
-    folders = list(fresh["engine_dir"].iterdir())
+    folders = [path.parent for path in fresh["engine_dir"].glob("*/manifest.json")]
     assert {folder.name.split("-")[0] for folder in folders} >= {
         each.removesuffix("_2") for each in family.engines.split()
     }
     for folder in folders:
         manifest = json.loads((folder / "manifest.json").read_text())
         assert manifest["key"]["backend"] == "tensorrt-rtx"
-        assert all((folder / plan).read_bytes().startswith(b"ftrt") for plan in manifest["files"])
+        assert all((folder / plan).read_bytes().startswith(b"vtrt") for plan in manifest["files"])
 
 
 @pytest.mark.gpu

@@ -75,6 +75,7 @@ def call_arguments(pipe: Any, args: Namespace, preset: Preset, inputs: dict[str,
         "strength": DEFAULT_STRENGTH if args.task == "img2img" else None,
         "fps": args.fps,
         "output_type": "pil",
+        "max_area": size and size[0] * size[1],  # or Kontext picks its own size
         **dict(zip(("width", "height"), size or (), strict=False)),
     }
     arguments = {name: value for name, value in defaults.items() if name in takes and value is not None} | arguments

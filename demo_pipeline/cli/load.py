@@ -1,6 +1,7 @@
 """Loads the checkpoint that the flags name, as a pipeline for the task."""
 
 import contextlib
+import importlib
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,8 @@ class Loader:
             return diffusers.AutoPipelineForImage2Image.from_pipe(self._pretrained(source))
 
     def _pretrained(self, source: str) -> Any:
+        if "Cascade" in self.class_name:  # its checkpoints name a module that diffusers has since moved
+            diffusers.pipelines.wuerstchen = importlib.import_module("diffusers.pipelines.deprecated.wuerstchen")
         dtypes = {"default": self.dtype} | dict.fromkeys(self.preset.in_fp32, torch.float32)
         files = [path.name for path in Path(source).glob("*/*.safetensors")]
         variant = "fp16" if files and all(".fp16" in name for name in files) else None

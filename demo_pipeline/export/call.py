@@ -59,14 +59,14 @@ class Result:
     """The structure of a call's result, which turns an engine's outputs back into what the caller expects."""
 
     def __init__(self, example: Any) -> None:
-        paths, self.spec = pytree.tree_flatten_with_path(example)
+        leaves, self.spec = pytree.tree_flatten(example)
         self.names: list[str] = []
-        self.makers: list[Callable[[Mapping[str, Tensor]], Any]] = [self._maker(*entry) for entry in paths]
+        self.makers: list[Callable[[Mapping[str, Tensor]], Any]] = [self._maker(leaf) for leaf in leaves]
 
-    def _maker(self, path: Any, leaf: Any) -> Callable[[Mapping[str, Tensor]], Any]:
+    def _maker(self, leaf: Any) -> Callable[[Mapping[str, Tensor]], Any]:
         if isinstance(leaf, CONSTANT_TYPES):
             return lambda _: leaf
-        name, kind = ".".join(["out", *(str(key).strip("[]'.") for key in path)]), type(leaf)
+        name, kind = f"output_{len(self.names)}", type(leaf)
         self.names.append(name)
         if isinstance(leaf, Tensor):
             return lambda outputs: outputs[name]

@@ -116,9 +116,10 @@ class Component:
 
     def _current_state(self) -> State:
         if self._state is None or self._state.is_stale():
+            previous = self._state
             self._forget()
             with torch.inference_mode(False):
-                self._state = State(self.module)
+                self._state = State(self.module, previous)
         if self._state.obstacle:
             raise UnsupportedError(self._state.obstacle)
         return self._state

@@ -4,7 +4,8 @@ The base weights are never written, so taking an adapter off restores them exact
 """
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -24,15 +25,17 @@ def take_scale(bound: inspect.BoundArguments) -> float:
 
 
 class Adapters:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, spare: Mapping[str, Tensor]) -> None:
+        """`spare` holds the last adapters' copies. Merging into the same memory keeps the captured graphs."""
         self.active: dict[str, tuple[Any, list[str]]] = {}
-        for prefix, _, layer in layers(module):
+        self.merged: dict[str, Tensor] = {}
+        for prefix, base, layer in layers(module):
             if layer and (names := _active_names(layer)):
-                self.active[prefix + "weight"] = layer, names
+                name, weight = prefix + "weight", cast(Tensor, base.weight)
+                self.active[name] = layer, names
+                fits = name in spare and _layout(spare[name]) == _layout(weight)
+                self.merged[name] = spare[name] if fits else torch.empty_like(weight)
         self.names = frozenset(name for _, names in self.active.values() for name in names)
-        self.merged = {
-            name: torch.empty_like(layer.get_base_layer().weight) for name, (layer, _) in self.active.items()
-        }
 
     def merge(self, scale: float) -> dict[str, Tensor]:
         """In place, so that captured graphs stay valid."""
@@ -40,6 +43,10 @@ class Adapters:
             delta = sum(map(layer.get_delta_weight, names[1:]), layer.get_delta_weight(names[0]))
             torch.add(layer.get_base_layer().weight, delta, alpha=scale, out=self.merged[name])
         return self.merged
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _active_names(layer: Any) -> list[str]:

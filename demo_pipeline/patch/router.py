@@ -58,6 +58,7 @@ class Router:
         def prove(job: Job) -> Route:
             engine = self._load(job, state.device)
             state.bind(engine, weights)
+            torch.cuda.empty_cache()  # so that PyTorch's scratch and the weights' old layout do not add to the engine's
             outputs = engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
             dtypes = {tensor.dtype for tensor in weights.values()}
             return Route(engine, result, verify([outputs[name] for name in references], references.values(), dtypes))
@@ -68,8 +69,6 @@ class Router:
         except UnsupportedError as error:
             self._routes.put(key, str(error))
             raise
-        finally:
-            torch.cuda.empty_cache()  # what PyTorch's run and the weights' old layout took
         self._routes.put(key, route)
         return route
 

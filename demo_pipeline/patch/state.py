@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from demo_pipeline.errors import UnsupportedError
 from demo_pipeline.export.architecture import architecture, base_tensors, layers
 from demo_pipeline.patch.lora import Adapters
-from demo_pipeline.patch.watch import Watch, addresses
+from demo_pipeline.patch.watch import HOOKS, Watch, addresses
 from demo_pipeline.runtime.engine import Engine
 
 
 class State:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, previous: "State | None") -> None:
         self.tensors = base_tensors(module)
+        self.adapters: Adapters
         self.obstacle: str | None = None
         self.identity: tuple[object, ...] = ()
         try:
             _check_supported(module, self.tensors)
-            self.adapters = Adapters(module)
+            self.adapters = Adapters(module, previous.adapters.merged if previous and not previous.obstacle else {})
             self.architecture = architecture(module)
             self.identity = (self.architecture, self.adapters.names, self.device)
         except UnsupportedError as error:
@@ -64,14 +65,14 @@ def _check_supported(module: nn.Module, tensors: dict[str, Tensor]) -> None:
         raise UnsupportedError("its weights are not all on one device")
     if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors.values()):
         raise UnsupportedError("another library has quantised or wrapped its weights")
-    for prefix, layer, _ in layers(module):
+    for prefix, layer, adapter in layers(module):
         registry = vars(layer).get("_diffusers_hook")
         if registry and registry.hooks:
             raise UnsupportedError(f"it has the diffusers hook {next(iter(registry.hooks))}")
         if layer is module:
             continue
         # transformers collects hidden states through hooks, which a trace does follow.
-        hooks = [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
+        hooks = [hook for each in (layer, adapter or layer) for kind in HOOKS for hook in vars(each)[kind].values()]
         foreign = [hook for hook in hooks if not getattr(hook, "__module__", "").startswith("transformers.")]
         forward = vars(layer).get("forward")
         if foreign or (forward and getattr(forward, "__func__", None) is not type(layer).forward):

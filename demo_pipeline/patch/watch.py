@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from demo_pipeline.patch.methods import Patch
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+ADAPTER_SETTINGS = {"_active_adapter", "merged_adapters", "scaling", *HOOKS}
 UNWATCHED = {name for name in vars(nn.Module()) if name.startswith("_")} - {
     "_modules",
     "_parameters",
@@ -38,6 +40,10 @@ class Watch:
                 if not isinstance(item, tuple):
                     self.collections.append(item)
                 pending += item
+            elif isinstance(item, BaseTunerLayer):  # its matrices are read afresh at each merge
+                self.collections.append(vars(item).values())
+                pending += (value for name, value in vars(item).items() if name in ADAPTER_SETTINGS)
+                pending.append(item.get_base_layer())
             elif _holds_settings(item):
                 pending.append(vars(item))
         self.lengths = list(map(len, self.collections))

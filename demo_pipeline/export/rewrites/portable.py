@@ -15,6 +15,9 @@ def restrict(model: ir.Model, opset: int) -> None:
         _match_types(node)
     for node in nodes(model, "RMSNormalization"):
         _lower_rms_norm(node)
+    for node in nodes(model, "ConvTranspose"):
+        if node.outputs[0].dtype == ir.DataType.BFLOAT16:  # TensorRT has no kernel for it
+            _in_fp32(node)
     if opset < 20:
         for node in nodes(model, "Gelu"):
             _lower_gelu(node)
@@ -30,6 +33,12 @@ def _match_types(node: ir.Node) -> None:
     for slot, value in enumerate(inputs(node)):
         if wanted and value.dtype and value.dtype != wanted:
             node.replace_input_with(slot, Before(node).Cast(value, to=wanted))
+
+
+def _in_fp32(node: ir.Node) -> None:
+    op = Before(node)
+    wide = getattr(op, node.op_type)(*(op.Cast(value, to=FLOAT) for value in inputs(node)), **attributes(node))
+    op.replace(op.Cast(wide, to=node.outputs[0].dtype))
 
 
 def _lower_rms_norm(node: ir.Node) -> None:

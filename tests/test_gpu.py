@@ -1,0 +1,147 @@
+"""TensorRT engines and CUDA graphs, on a real GPU."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from support import GRAPHED, assert_engines_did_the_work, builds, builtin, draw, psnr
+
+from demo_pipeline import Engine, accelerate, status
+from demo_pipeline.runtime.kernels import group_norm, triton_group_norm
+
+pytestmark = pytest.mark.gpu
+
+UNCUT = {"placement": "engine"}  # quick to build, for tests of something else
+
+
+def half():
+    return builtin(torch.float16, "cuda")
+
+
+@pytest.mark.parametrize(
+    "options", [GRAPHED, GRAPHED | {"weights": "baked"}, {}], ids=["graphed", "baked", "default flags"]
+)
+def test_images_are_within_35_db_of_diffusers_in_fp32(shared, options):
+    pipe, exact = accelerate(half(), **options, **shared), builtin(device="cuda")
+    latents = torch.randn(1, 4, 16, 16, generator=torch.Generator().manual_seed(0))
+    for prompt in ("a red circle", "a blue square on yellow", "a white ring on purple"):
+        assert (
+            psnr(draw(pipe, prompt, steps=30, latents=latents.half()), draw(exact, prompt, steps=30, latents=latents))
+            >= 35
+        )
+    assert_engines_did_the_work(pipe)
+
+
+def test_after_capture_each_change_gives_the_graph_off_image(shared):
+    graphed, plain = accelerate(half(), **GRAPHED, **shared), accelerate(half(), build_static_batch=True, **shared)
+    seen, litter = set(), []
+    for settings in ({}, {"prompt": "a blue ring"}, {"seed": 7}, {"guidance_scale": 3.0}, {"steps": 9}):
+        litter.append([torch.full((size,), torch.nan, device="cuda") for size in (100, 30_000, 2_000_000)])
+        image = draw(graphed, **settings)
+        np.testing.assert_array_equal(image, draw(plain, **settings))
+        seen.add(image.tobytes())
+    assert len(seen) == 5
+    assert (status(graphed)["unet"].engine.replays, status(plain)["unet"].engine.replays) == (4 * 4 + 9, 0)
+
+
+@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "EulerDiscrete"])
+def test_the_loop_never_waits_for_the_gpu(shared, scheduler):
+    def forbid_waiting(pipe, step, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if step < 6 else "default")
+        return {}
+
+    pipe = accelerate(half(), **GRAPHED, **shared)
+    pipe.scheduler = getattr(diffusers, scheduler + "Scheduler").from_config(pipe.scheduler.config, skip_prk_steps=True)
+    expected = draw(pipe, steps=8)
+    try:
+        np.testing.assert_array_equal(draw(pipe, steps=8, callback_on_step_end=forbid_waiting), expected)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_infer_follows_the_callers_stream_and_hands_over_its_results(shared):
+    pipe = accelerate(half(), **GRAPHED, **shared)
+    draw(pipe)
+    engine, stream = Engine(status(pipe)["vae"].engine.folder).bind(pipe.vae), torch.cuda.Stream()
+    inputs = torch.randn(4, 1, 4, 16, 16, device="cuda").half()
+    expected = [engine.infer({"z": latents})["output_0"] for latents in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        late = inputs.clone()
+    results = [engine.infer({"z": each}, stream.cuda_stream, use_cuda_graph=True)["output_0"] for each in late]
+    stream.synchronize()
+    assert engine.replays == 3
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_one_dynamic_engine_serves_batches_and_odd_sizes(shared, log):
+    pipe = accelerate(half(), build_dynamic_shape=True, min_image_size=64, max_image_size=704, **shared)
+    first = draw(pipe)
+    log.clear()
+    for settings in ({"num_images_per_prompt": 3}, {"height": 520, "width": 696}, {"height": 696, "width": 520}):
+        assert psnr(draw(pipe, steps=1, **settings), draw(half(), steps=1, **settings)) >= 35
+    np.testing.assert_array_equal(draw(pipe), first)
+    assert not builds(log)
+    assert_engines_did_the_work(pipe)
+
+
+def test_each_shape_keeps_its_graph_up_to_a_bound(shared, monkeypatch):
+    monkeypatch.setattr("demo_pipeline.recent.LIMIT", 2)
+    pipe, replays = accelerate(half(), torch_fallback="clip,unet", **UNCUT, **GRAPHED, **shared), []
+    for height in (128, 64, 128, 32, 64):
+        assert psnr(draw(pipe, height=height, width=128), draw(half(), height=height, width=128)) >= 35
+        replays.append(status(pipe)["vae"].engine.replays)
+    assert replays == [1, 1, 2, 1, 1]
+
+
+def test_compiled_kernels_are_saved_reused_and_replaced(fresh):
+    def run():
+        pipe = accelerate(half(), torch_fallback="clip,unet", **UNCUT, **GRAPHED, **fresh)
+        return draw(pipe), status(pipe)["vae"].engine.folder / "kernels.cache"
+
+    expected, cache = run()
+    written = cache.stat().st_mtime_ns
+    np.testing.assert_array_equal(run()[0], expected)
+    assert cache.stat().st_mtime_ns == written
+    cache.write_bytes(b"from another card")
+    np.testing.assert_array_equal(run()[0], expected)
+    assert cache.stat().st_size > 1000
+
+
+def test_plans_built_without_the_gpu_run_on_it(fresh, log):
+    draw(accelerate(builtin(torch.float16), device="cpu", build_only=True, **GRAPHED, **fresh))
+    log.clear()
+    pipe = accelerate(half(), **GRAPHED, **fresh)
+    assert psnr(draw(pipe), draw(half())) >= 35
+    assert not builds(log)
+    assert_engines_did_the_work(pipe)
+
+
+def test_low_vram_holds_one_component_at_a_time(shared):
+    def on_gpu(pipe, *_):
+        seen.append([name for name in ("text_encoder", "unet", "vae") if getattr(pipe, name).device.type == "cuda"])
+        return {}
+
+    pipe, seen = accelerate(builtin(torch.float16), low_vram=True, **shared), []
+    for _ in range(2):
+        assert psnr(draw(pipe, callback_on_step_end=on_gpu), draw(half())) >= 35
+    assert seen == [["unet"]] * 8
+    assert_engines_did_the_work(pipe)
+
+
+def test_moving_a_component_away_frees_its_memory(shared):
+    pipe = accelerate(half(), **GRAPHED, **shared)
+    expected, before = draw(pipe), torch.cuda.memory_allocated()
+    pipe.unet.to("cpu")
+    assert before - torch.cuda.memory_allocated() >= sum(each.nbytes for each in pipe.unet.parameters())
+    pipe.unet.to("cuda")
+    np.testing.assert_array_equal(draw(pipe), expected)
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 65, 87), 32), ((1, 30, 5, 5), 3), ((3, 512, 200, 9), 2)])
+def test_triton_group_norm(shape, groups):
+    features = (torch.randn(shape, device="cuda") + 30).half()
+    affine, settings = torch.randn(2, shape[1], device="cuda").half(), {"groups": groups, "epsilon": 1e-5, "silu": 1}
+    expected = group_norm(features.float(), *affine.float(), **settings)
+    torch.testing.assert_close(triton_group_norm(features, *affine, **settings).float(), expected, atol=1e-2, rtol=1e-3)

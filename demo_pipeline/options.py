@@ -76,6 +76,10 @@ class Options:
         if self.build_enable_refit:
             logger.warning("--build-enable-refit is not needed: engines follow the pipeline's weights")
 
+    @property
+    def only_prepares(self) -> bool:
+        return self.build_only or self.onnx_export_only
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
@@ -97,7 +101,7 @@ CONFLICTS: list[tuple[Callable[[Options], object], str]] = [
         "--backend onnxruntime runs on the CPU: leave out --device",
     ),
     (
-        lambda o: o.backend.startswith("tensorrt") and o.device == "cpu" and not (o.build_only or o.onnx_export_only),
+        lambda o: o.backend.startswith("tensorrt") and o.device == "cpu" and not o.only_prepares,
         "TensorRT cannot run on --device cpu: use --backend onnxruntime, or --build-only",
     ),
 ]

@@ -151,18 +151,25 @@ class Branching(torch.nn.Module):
         return features if features.sum() > 0 else features / 2
 
 
+class Noisy(torch.nn.Module):
+    def forward(self, features):
+        return features + torch.randn_like(features)
+
+
 class WrongOnceExported(torch.nn.Module):
     def forward(self, features):
         return features * (1.5 if torch.compiler.is_exporting() else 1)
 
 
 @pytest.mark.parametrize(
-    ("layer", "reason"), [(Branching, "export failed"), (WrongOnceExported, "differs from PyTorch")]
+    ("layer", "reason"),
+    [(Branching, "export failed"), (Noisy, "random numbers"), (WrongOnceExported, "differs from PyTorch")],
 )
 def test_what_cannot_be_an_engine_stays_in_pytorch(shared, caplog, layer, reason):
     pipe, plain = accelerate(builtin(), build_static_batch=True, **CPU, **shared), builtin()
     pipe.vae.decoder.conv_act = plain.vae.decoder.conv_act = layer()
-    assert psnr(draw(pipe), draw(plain)) > 50
+    images = [(torch.manual_seed(0), draw(each))[1] for each in (pipe, plain)]
+    assert psnr(*images) > 50
     assert reason in status(pipe)["vae"].reason
     assert "vae stays in PyTorch" in caplog.text
     assert status(pipe)["unet"].runs_on == "onnxruntime"

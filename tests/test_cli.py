@@ -266,3 +266,12 @@ def test_the_main_job_on_the_gpu(cli):
     [eager] = cli(*EAGER, "--denoising-steps", 30, device=(), to="b")
     assert graphed.name.endswith("-trt.png")
     assert psnr(pixels(graphed), pixels(eager)) >= 35
+
+
+@pytest.mark.gpu
+def test_build_only_on_the_gpu_leaves_nothing_to_build(cli, tmp_path, capsys):
+    flags = ["--build-static-batch", "--torch-fallback", "clip,unet", "--engine-dir", tmp_path / "engines"]
+    assert not cli(*flags, "--build-only", device=())
+    assert "building vae" in capsys.readouterr().err
+    assert cli(*flags, device=())
+    assert "building" not in capsys.readouterr().err

@@ -42,12 +42,12 @@ def race(cases: Sequence[str], contenders: Sequence[str]) -> Iterator[dict[str, 
             if not _receive(row, connection):
                 continue
             # What the driver gets back covers all that the process held, inside PyTorch's allocator or not.
-            held = -torch.cuda.mem_get_info()[0] + row.pop("outgrown")
+            free, outgrown = torch.cuda.mem_get_info()[0], row.pop("outgrown")
             connection.send("finish")
             _receive(row, connection)
             process.join()
-            held += torch.cuda.mem_get_info()[0]
-            yield row | {"peak_vram_mb": round(held / MEGABYTE), "gpu": torch.cuda.get_device_name()}
+            peak = torch.cuda.mem_get_info()[0] - free + outgrown
+            yield row | {"peak_vram_mb": round(peak / MEGABYTE), "gpu": torch.cuda.get_device_name()}
     finally:
         for _, process, _ in runners:
             process.kill()
@@ -66,21 +66,25 @@ def _contend(case_name: str, contender: str, parent: Connection) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
             os.environ[variable] = str(Path(scratch, variable))
-        from demo_pipeline.benchmark import accuracy, architectures, contenders
+        from demo_pipeline.benchmark import accuracy, architectures, contenders, lora_swap
 
         case = CASES[case_name]
         pipe = architectures.seeded_pipeline(case)
-        settings = {"num_inference_steps": case.steps, "guidance_scale": case.guidance}
+        if case.low_vram:
+            pipe.to("cpu")
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
         def generate() -> float:
+            torch.manual_seed(0)
             started = time.perf_counter()
             pipe(
-                PROMPT, height=case.size, width=case.size, generator=torch.Generator("cuda").manual_seed(0), **settings
+                PROMPT, height=case.size, width=case.size, num_inference_steps=case.steps, guidance_scale=case.guidance
             )
             return time.perf_counter() - started
 
         started = time.perf_counter()
-        contenders.PREPARE[contender](pipe, Path(scratch))
+        contenders.PREPARE[contender](pipe, case, Path(scratch))
         generate()
         first_image = time.perf_counter() - started
         logger.warning("%s, %s: first image in %.0f s", case_name, contender, first_image)
@@ -99,5 +103,8 @@ def _contend(case_name: str, contender: str, parent: Connection) -> None:
         details: dict[str, Any] = {}
         if contender == "ours":
             details["in_pytorch"] = [name for name, each in status(pipe).items() if each.pytorch_calls]
-            details["error_against_fp32"] = accuracy.engine_errors(pipe, generate)
+            if not case.low_vram:
+                details["error_against_fp32"] = accuracy.engine_errors(pipe, generate)
+            if case.swaps_loras:
+                details["lora_swap_s"] = lora_swap.swap_seconds(pipe, generate)
         parent.send(details)

@@ -64,6 +64,7 @@ class Placement:
         return {each: plans.by_name[path.name] if isinstance(path, Path) else path for each, path in built.items()}
 
     def _choose(self, operation: Operation, plan: Callable[..., list[Tensor]] | str) -> str:
+        torch.cuda.empty_cache()  # so that building takes no more memory than running
         generator = torch.Generator(self.lane.device).manual_seed(0)  # the user's seed is not ours to advance
         inputs = [_random(operand, generator) for operand in operation.operands]
         kernels = CANDIDATES[operation.kind].items()
@@ -102,7 +103,7 @@ class Placement:
                 run()
             return []
 
-        graph = Graph(self.lane, {})
+        graph = Graph(self.lane, {}, torch.cuda.MemPool())  # the engines' pool would keep this memory
         events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 2)]
         for event in events:
             graph(repeat)
@@ -117,8 +118,10 @@ def _on_host(run: Callable[[], Tensor]) -> float:
 
 
 def _random(operand: Operand, generator: torch.Generator) -> Tensor:
-    noise = torch.randn(operand.shape, generator=generator, device=generator.device)
     if operand.dtype == "bool":
-        return noise > -2
+        return torch.rand(operand.shape, generator=generator, device=generator.device) > 0.05
     layout = torch.channels_last if operand.channels_last else torch.contiguous_format
-    return noise.to(getattr(torch, operand.dtype), memory_format=layout)
+    blank = torch.empty(
+        operand.shape, dtype=getattr(torch, operand.dtype), device=generator.device, memory_format=layout
+    )
+    return blank.normal_(generator=generator)

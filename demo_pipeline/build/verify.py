@@ -12,8 +12,8 @@ TOLERANCES = {torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    expected = expected.float()
-    return float((actual.float() - expected).norm() / expected.norm().clamp(min=1e-12))
+    difference, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (actual - expected, expected))
+    return float(difference / size.clamp(min=1e-12))
 
 
 def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterable[torch.dtype]) -> float:
@@ -25,7 +25,7 @@ def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterabl
             raise UnsupportedError(
                 f"the engine gave {ours.dtype} {[*ours.shape]}, not {theirs.dtype} {[*theirs.shape]}"
             )
-        error = relative_error(ours, theirs)
+        error = relative_error(ours, theirs) if ours.dtype in TOLERANCES else float(not ours.equal(theirs))
         if not error <= tolerance:  # NaN fails too
             raise UnsupportedError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance}")
         worst = max(worst, error)

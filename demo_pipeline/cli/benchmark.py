@@ -13,7 +13,7 @@ from demo_pipeline.files import write_atomically
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(description=__doc__)
-    first_cases = [name for name in CASES if name.startswith("sd15")]
+    first_cases = list(CASES)[:3]
     parser.add_argument("--cases", nargs="+", choices=CASES, default=first_cases, help="all share the GPU's memory")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument(

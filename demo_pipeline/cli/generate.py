@@ -6,12 +6,14 @@ import math
 import random
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 
 from demo_pipeline.build.target import Target, choose_device, choose_target
 from demo_pipeline.cli.arguments import call_arguments, read_inputs
@@ -38,7 +40,7 @@ def generate(args: Namespace, options: Options) -> None:
     if args.bf16 and not target.is_tensorrt:
         raise OptionError("--bf16 needs a GPU: the CPU runs in fp32")
     run = Run(args, target)
-    if options.build_only or options.onnx_export_only:
+    if options.only_prepares:
         run.batch(0)
         return
     print(f"Seed: {run.seed}")
@@ -76,7 +78,7 @@ class Run:
         if mode not in (None, "eager"):
             for _, module, role in roles(pipe):
                 if role.is_denoiser:
-                    module.compile(mode=mode)
+                    module.forward = _compiled(module.forward, mode)
 
     def warm_up(self) -> None:
         """A few steps are enough to build, load and capture, and each image has its own generator."""
@@ -162,6 +164,12 @@ class Run:
                 "use_cuda_graph": options.use_cuda_graph and self.target.has_gpu and not args.torch_inference,
             }
         )
+
+
+def _compiled(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """Schedulers keep earlier results, which a CUDA graph's next replay would overwrite."""
+    compiled = torch.compile(forward, mode=mode)
+    return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
 
 
 def _public_name(source: str) -> str:

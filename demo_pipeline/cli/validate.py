@@ -55,6 +55,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _check_numbers(args: Namespace) -> None:
+    value: Any
     for name, given in vars(args).items():
         for value in _listed(given):
             if name in ("height", "width"):

@@ -4,8 +4,8 @@ import copy
 import enum
 import functools
 import types
-from collections.abc import Hashable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from demo_pipeline.files import digest
 
 LIBRARIES = ("torch", "diffusers", "transformers", "builtins", "abc", "typing", "collections")
-# What accelerate, the library, and `accelerate`, our function, attach to a component.
-ATTACHMENTS = {"forward", "encode", "decode", "_apply", "_old_forward", "_hf_hook"}
+# What we, diffusers and its offloading attach to a component.
+ATTACHMENTS = {"forward", "encode", "decode", "_apply", "_old_forward", "_hf_hook", "_diffusers_hook"}
 # Where a checkpoint came from and what has been done to it, none of which changes what it computes.
 BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {
     "_class_name",
@@ -105,7 +105,7 @@ def _describe(value: Any, depth: int = 8) -> Any:
     if isinstance(value, Tensor):
         return [value.shape, tensor_digest(value)]
     if isinstance(value, type):
-        return _describe_class(cast(Hashable, value))
+        return _describe_class(value)  # type: ignore[arg-type]
     if isinstance(value, nn.Module | types.ModuleType) or not depth:
         return type(value).__name__
     if isinstance(value, dict):
@@ -120,7 +120,7 @@ def _describe(value: Any, depth: int = 8) -> Any:
         return describe([value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]])
     if isinstance(value, functools.partial):
         return describe([value.func, value.args, value.keywords])
-    return [_describe_class(type(value)), getattr(value, "__name__", None), describe(getattr(value, "__dict__", None))]
+    return [_describe(type(value)), getattr(value, "__name__", None), describe(getattr(value, "__dict__", None))]
 
 
 @functools.lru_cache(1024)

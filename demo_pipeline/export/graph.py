@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import onnx
 import onnx_ir as ir
 
+from demo_pipeline.errors import UnsupportedError
 from demo_pipeline.export.editing import DOMAIN, nodes, sweep
 from demo_pipeline.export.operation import Operation
 from demo_pipeline.export.partition import partition
@@ -35,6 +36,12 @@ class Graph:
         self.symbols = [symbols_at(self.model, each) for each in shapes.profile()]
 
     def cut(self, place: Placer = keep_all) -> tuple[Program, dict[str, Segment]]:
+        try:
+            return self._cut(place)
+        except (AssertionError, LookupError, TypeError, ValueError) as error:  # a pattern that no pass foresaw
+            raise UnsupportedError(f"its graph could not be rewritten: {error!r}") from error
+
+    def _cut(self, place: Placer) -> tuple[Program, dict[str, Segment]]:
         if "channels_last" in self.rewrites:
             channels_last.mark(self.model)
         for gather in GATHERINGS:

@@ -72,13 +72,12 @@ class Component:
             try:
                 result = self._run_engine(bound)
             except UnsupportedError as error:
-                if self.options.build_only or self.options.onnx_export_only:
+                if self.options.only_prepares:
                     raise PipelineError(f"{self.role.name}: {error}") from error
                 self._note_fallback(str(error))
                 result = self._run_pytorch(args, kwargs)
         if scope := request.current.get():
-            for leaf in pytree.tree_leaves(result)[:1]:
-                scope.note(self.role.name, getattr(leaf, "parameters", leaf))
+            scope.note(self.role.name, result)
         return result
 
     def _nvtx_range(self) -> Any:
@@ -93,7 +92,7 @@ class Component:
         with torch.inference_mode(False), torch.no_grad():
             scope = request.current.get()
             weights = state.weights(scale, scope)
-            if self.options.build_only or self.options.onnx_export_only:
+            if scope and self.options.only_prepares:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, weights, call)
             if route is None:
@@ -101,7 +100,11 @@ class Component:
                 # Some modules set attributes when they first run.
                 state = self._current_state()
                 weights = state.weights(scale, scope)
-                route = self.router.add(state, weights, call, expected)
+                try:
+                    route = self.router.add(state, weights, call, expected)
+                except UnsupportedError as error:  # running it again could draw other random numbers
+                    self._note_fallback(str(error))
+                    return expected
             state.bind(route.engine, weights)
             outputs = route.engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
         status = self.status

@@ -86,7 +86,7 @@ def _accelerated_class(plain: Any, options: Options) -> type:
         with lock, _request(pipe, options):
             warn_of_dropped_text(pipe, signature.bind_partial(pipe, *args, **kwargs))
             result = plain.__call__(pipe, *args, **kwargs)
-        return None if options.build_only or options.onnx_export_only else result
+        return None if options.only_prepares else result
 
     def execution_device(pipe: Any) -> torch.device:
         return host.common_device(pipe) or plain._execution_device.fget(pipe)
@@ -112,5 +112,5 @@ def _request(pipe: Any, options: Options) -> Iterator[None]:
         if type(processor) is VaeImageProcessor and "device_pixels" not in options.disable:
             stack.callback(host.convert_pixels_on_device(processor).remove)
         yield
-    if not (options.build_only or options.onnx_export_only):
+    if not options.only_prepares:
         scope.check_finite()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from demo_pipeline.errors import PipelineError
 
@@ -13,9 +14,11 @@ from demo_pipeline.errors import PipelineError
 class Request:
     sums: list[tuple[str, Tensor]] = field(default_factory=list)
 
-    def note(self, component: str, output: Tensor) -> None:
+    def note(self, component: str, result: object) -> None:
         """A sum is finite only if its terms are, and taking one waits for nothing."""
-        self.sums.append((component, output.sum(dtype=torch.float32)))
+        for leaf in tree_leaves(result)[:1]:
+            if isinstance(output := getattr(leaf, "parameters", leaf), Tensor):
+                self.sums.append((component, output.detach().sum(dtype=torch.float32)))
 
     def check_finite(self) -> None:
         sums, self.sums = self.sums, []

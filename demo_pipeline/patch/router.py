@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from demo_pipeline.build.builder import Job
 from demo_pipeline.build.target import choose_target
 from demo_pipeline.build.verify import verify
-from demo_pipeline.errors import UnsupportedError
+from demo_pipeline.errors import BackendError, UnsupportedError
 from demo_pipeline.export.call import Call, Result
 from demo_pipeline.export.shapes import infer_shapes
 from demo_pipeline.export.trace import blank_result
@@ -95,7 +95,7 @@ class Router:
             role.name, self.module, role.method, state.architecture, weights, call, shapes, target
         ).alternatives():
             if failure:
-                logger.info("%s: %s; trying a narrower range of shapes", role.name, failure)
+                logger.info("%s: %s; trying another engine", role.name, failure)
             try:
                 return attempt(job)
             except UnsupportedError as error:
@@ -105,7 +105,12 @@ class Router:
 
     def _load(self, job: Job, device: torch.device) -> Engine:
         place = job.entry.folder, device
-        return self._engines.get(place) or self._engines.setdefault(place, Engine(job.build(), device))
+        try:
+            return self._engines.get(place) or self._engines.setdefault(place, Engine(job.build(), device))
+        except BackendError as error:
+            if job.target.device == device:
+                raise
+            raise UnsupportedError(f"a plan that was built with no GPU does not suit this one: {error}") from error
 
 
 def _fingerprint(weights: dict[str, Tensor]) -> Hashable:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from diffusers.hooks import HookRegistry
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
@@ -13,12 +14,8 @@ from demo_pipeline.patch.methods import Patch
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 ADAPTER_SETTINGS = {"_active_adapter", "merged_adapters", "scaling", *HOOKS}
-UNWATCHED = {name for name in vars(nn.Module()) if name.startswith("_")} - {
-    "_modules",
-    "_parameters",
-    "_buffers",
-    *HOOKS,
-} | {"_hf_hook"}
+CONTENTS = {"_modules", "_parameters", "_buffers", *HOOKS}
+UNWATCHED = {name for name in vars(nn.Module()) if name not in CONTENTS} | {"_hf_hook"}
 
 
 class Watch:
@@ -44,6 +41,8 @@ class Watch:
                 self.collections.append(vars(item).values())
                 pending += (value for name, value in vars(item).items() if name in ADAPTER_SETTINGS)
                 pending.append(item.get_base_layer())
+            elif isinstance(item, HookRegistry):  # what its hooks remember changes at every step
+                self.collections.append(item.hooks.values())
             elif _holds_settings(item):
                 pending.append(vars(item))
         self.lengths = list(map(len, self.collections))

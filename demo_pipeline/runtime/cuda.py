@@ -57,8 +57,8 @@ class Lane:
 class Graph:
     """A function of fixed input buffers. The first call warms it up, the second captures it, and later ones replay."""
 
-    def __init__(self, lane: Lane, inputs: dict[str, Tensor]) -> None:
-        self.lane, self.inputs = lane, inputs
+    def __init__(self, lane: Lane, inputs: dict[str, Tensor], pool: "torch.cuda.MemPool | None" = None) -> None:
+        self.lane, self.inputs, self.pool = lane, inputs, pool or lane.pool
         self.warm = False
         self.executable: Any = None
         self.outputs: list[Tensor] = []
@@ -67,7 +67,7 @@ class Graph:
         """The results lie in shared scratch memory: copy them before another engine runs."""
         if self.executable is None:
             # Replays write to the addresses seen now, so those come from a pool that nothing else draws on.
-            with torch.cuda.use_mem_pool(self.lane.pool, self.lane.device):
+            with torch.cuda.use_mem_pool(self.pool, self.lane.device):
                 if not self.warm:
                     outputs, self.warm = function(self.inputs), True
                     return outputs

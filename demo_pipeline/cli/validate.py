@@ -24,7 +24,7 @@ COUNTS = {
 FRACTIONS = ("image_strength", "boundary_ratio")
 FILES = ("input_image", "mask_image", "control_image", "kontext_image", "input_video")
 # One flag of each group is needed.
-NEEDS = {
+NEEDS: dict[str, list[tuple[str, ...]]] = {
     "img2img": [("input_image", "control_image", "kontext_image")],
     "inpaint": [("input_image",), ("mask_image",)],
     "controlnet": [("input_image", "control_image")],
@@ -55,7 +55,6 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _check_numbers(args: Namespace) -> None:
-    value: Any
     for name, given in vars(args).items():
         for value in _listed(given):
             if name in ("height", "width"):

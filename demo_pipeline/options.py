@@ -19,7 +19,8 @@ CHOICES: dict[str, Sequence[Any]] = {
     "onnx_opset": range(18, 24),
 }
 REWRITES = ("channels_last", "fused_projections", "untransposed_weights")
-OPTIMIZATIONS = (*REWRITES, "host_timesteps", "device_pixels")
+BAKED_REWRITES = ("wide_gelu",)
+OPTIMIZATIONS = (*REWRITES, *BAKED_REWRITES, "host_timesteps", "device_pixels")
 
 
 @dataclass(frozen=True)

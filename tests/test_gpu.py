@@ -30,6 +30,7 @@ def test_images_are_within_35_db_of_diffusers_in_fp32(shared, options):
             >= 35
         )
     assert_engines_did_the_work(pipe)
+    assert status(pipe)["unet"].error < 0.01
 
 
 def test_after_capture_each_change_gives_the_graph_off_image(shared):

@@ -13,7 +13,7 @@ from support import CPU, assert_engines_did_the_work, psnr
 from demo_pipeline import accelerate, status
 from demo_pipeline.build.placement import Placement
 from demo_pipeline.build.target import Target
-from demo_pipeline.options import REWRITES
+from demo_pipeline.options import BAKED_REWRITES, REWRITES
 from demo_pipeline.runtime.kernels import CANDIDATES
 
 
@@ -35,7 +35,7 @@ def check(name, folders, monkeypatch, rewrites, is_cut):
 
 @pytest.mark.parametrize("name", ["sdxl-controlnet", "sd3.5-controlnet", "flux", "cascade", "svd", "wan", "cosmos"])
 def test_every_rewrite_and_cut_at_once(name, fresh, monkeypatch):
-    check(name, fresh, monkeypatch, REWRITES, lambda _: True)
+    check(name, fresh, monkeypatch, REWRITES + BAKED_REWRITES, lambda _: True)
 
 
 @settings(derandomize=True, max_examples=8, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])

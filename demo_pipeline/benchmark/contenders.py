@@ -38,7 +38,7 @@ def _ours(pipe: Any, case: Case, scratch: Path, **options: Any) -> None:
 
 def _plain_tensorrt(pipe: Any, case: Case, scratch: Path) -> None:
     verify.TOLERANCES.update(dict.fromkeys(verify.TOLERANCES, math.inf))  # the recipe checks nothing, so it always runs
-    _ours(pipe, case, scratch, weights="baked", disable=["host_timesteps"])
+    _ours(pipe, case, scratch, weights="baked", disable=["host_timesteps", "wide_gelu"])
 
 
 def strip_to_plain_recipe(pipe: Any) -> None:

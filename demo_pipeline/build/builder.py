@@ -114,12 +114,14 @@ class Job:
             if options.force_onnx_export or not entry.is_whole():
                 graph = Graph(self._trace(), self.shapes, (), options.onnx_opset)
                 entry.commit(write_baked_onnx(graph, self.weights, entry.folder)[1])
-        logger.info("exported %s to %s", self.name, entry.folder / MODEL)
+        logger.info("%s is in %s", self.name, entry.folder / MODEL)
         return entry.folder
 
     def _trace(self) -> bytes:
         logger.info("exporting %s to ONNX", self.name)
-        return trace(self.module, self.method, self.call, self.shapes)
+        started, graph = time.perf_counter(), trace(self.module, self.method, self.call, self.shapes)
+        logger.info("exported in %.1f s", time.perf_counter() - started)
+        return graph
 
     def _cached_graph(self) -> bytes:
         entry = Entry(Path(self.target.options.onnx_dir), self.name, self._graph_key)
@@ -133,7 +135,7 @@ class Job:
     def _write_engine(self) -> None:
         target = self.target
         graph = Graph(self._cached_graph(), self.shapes, target.rewrites, target.options.onnx_opset)
-        placement = Placement(target, self.entry.folder)
+        placement = Placement(target, self.entry.folder, makes_pixels=self.method == "decode")
         if target.is_baked:
             program, files = write_baked_plan(graph, self.weights, target, self.entry.folder)
         else:

@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 
 from demo_pipeline.errors import BackendError
-from demo_pipeline.options import REWRITES, Options
+from demo_pipeline.options import BAKED_REWRITES, REWRITES, Options
 from demo_pipeline.runtime.tensorrt import library
 
 ANY_GPU = "any"
@@ -37,8 +37,7 @@ class Target:
 
     @property
     def rewrites(self) -> list[str]:
-        """They arrange weights that are bound by address, for a GPU."""
-        wanted = REWRITES if self.is_tensorrt and not self.is_baked else ()
+        wanted = () if not self.is_tensorrt else BAKED_REWRITES if self.is_baked else REWRITES
         return [name for name in wanted if name not in self.options.disable]
 
     @property

@@ -16,9 +16,13 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float(difference / size.clamp(min=1e-12))
 
 
-def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterable[torch.dtype]) -> float:
-    """The largest relative L2 error, if the coarsest of `dtypes` can account for it."""
-    tolerance = max((TOLERANCES.get(dtype, 0) for dtype in dtypes), default=0) or TOLERANCES[torch.float32]
+def tolerance_of(dtypes: Iterable[torch.dtype]) -> float:
+    """That of the coarsest."""
+    return max(TOLERANCES.get(dtype, 0) for dtype in (*dtypes, torch.float32))
+
+
+def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> float:
+    """The largest relative L2 error, if it is within the tolerance."""
     worst = 0.0
     for ours, theirs in zip(actual, expected, strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -27,6 +31,6 @@ def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], dtypes: Iterabl
             )
         error = relative_error(ours, theirs) if ours.dtype in TOLERANCES else float(not ours.equal(theirs))
         if not error <= tolerance:  # NaN fails too
-            raise UnsupportedError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance}")
+            raise UnsupportedError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance:.2g}")
         worst = max(worst, error)
     return worst

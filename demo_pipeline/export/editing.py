@@ -80,5 +80,13 @@ def nodes(model: ir.Model, *op_types: str, domain: str = "") -> list[ir.Node]:
     return [node for node in model.graph if node.domain == domain and (node.op_type in op_types or not op_types)]
 
 
+def compute_in_fp32(node: ir.Node) -> None:
+    op = Before(node)
+    wide = [op.Cast(value, to=ir.DataType.FLOAT) for value in inputs(node)]
+    for value in wide:
+        value.dtype = ir.DataType.FLOAT
+    op.replace(op.Cast(getattr(op, node.op_type)(*wide, **attributes(node)), to=node.outputs[0].dtype))
+
+
 def sweep(model: ir.Model) -> None:
     ir.passes.common.RemoveUnusedNodesPass()(model)

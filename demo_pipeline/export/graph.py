@@ -16,6 +16,7 @@ from demo_pipeline.export.rewrites import (
     fused_projections,
     portable,
     untransposed_weights,
+    wide_gelu,
 )
 from demo_pipeline.export.segment import Segment, symbols_at
 from demo_pipeline.export.shapes import Shapes
@@ -59,6 +60,8 @@ class Graph:
     def _finish(self, model: ir.Model) -> None:
         if "untransposed_weights" in self.rewrites:
             untransposed_weights.rewrite(model)
+        if "wide_gelu" in self.rewrites:
+            wide_gelu.rewrite(model)
         portable.restrict(model, self.opset)
         sweep(model)
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
@@ -18,6 +17,7 @@ from demo_pipeline.errors import UnsupportedError, root_cause
 from demo_pipeline.export.architecture import base_tensors, skeleton
 from demo_pipeline.export.call import Call, Result
 from demo_pipeline.export.shapes import Shapes
+from demo_pipeline.export.simplify import simplify
 
 # The first with attention, group norm and RMS norm as single nodes, which the rewrites then need not search for.
 OPSET = 23
@@ -71,9 +71,8 @@ def _export(
         if (weight := graph.initializers.pop(WEIGHT_PREFIX + name, None)) is not None:
             weight.const_value = None
             graph.inputs.append(weight)
-    onnxscript.optimizer.optimize_ir(exported.model, num_iterations=1)
+    simplify(exported.model)
     ir.convenience.rename_values(list(graph.outputs), output_names)
-    ir.passes.common.ClearMetadataAndDocStringPass()(exported.model)  # stack traces hold the user's paths
     return exported.model
 
 

@@ -96,6 +96,7 @@ class Component:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, weights, call)
             if route is None:
+                torch.cuda.empty_cache()  # what earlier builds left in the allocator
                 expected = self._run_pytorch(*given)
                 # Some modules set attributes when they first run.
                 state = self._current_state()

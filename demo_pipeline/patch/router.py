@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from demo_pipeline.build.builder import Job
 from demo_pipeline.build.target import choose_target
-from demo_pipeline.build.verify import verify
+from demo_pipeline.build.verify import tolerance_of, verify
 from demo_pipeline.errors import BackendError, UnsupportedError
 from demo_pipeline.export.call import Call, Result
 from demo_pipeline.export.shapes import infer_shapes
@@ -60,8 +60,8 @@ class Router:
             state.bind(engine, weights)
             torch.cuda.empty_cache()  # so that PyTorch's scratch and the weights' old layout do not add to the engine's
             outputs = engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
-            dtypes = {tensor.dtype for tensor in weights.values()}
-            return Route(engine, result, verify([outputs[name] for name in references], references.values(), dtypes))
+            limit = tolerance_of({tensor.dtype for tensor in weights.values()})
+            return Route(engine, result, verify([outputs[name] for name in references], references.values(), limit))
 
         key = self._key(state, weights, call)
         try:

@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from demo_pipeline.errors import UnsupportedError
-from demo_pipeline.export.editing import Before, attributes, inputs, nodes
+from demo_pipeline.export.editing import Before, attributes, compute_in_fp32, inputs, nodes
 
 FLOAT = ir.DataType.FLOAT
 
@@ -17,7 +17,7 @@ def restrict(model: ir.Model, opset: int) -> None:
         _lower_rms_norm(node)
     for node in nodes(model, "ConvTranspose"):
         if node.outputs[0].dtype == ir.DataType.BFLOAT16:  # TensorRT has no kernel for it
-            _in_fp32(node)
+            compute_in_fp32(node)
     if opset < 20:
         for node in nodes(model, "Gelu"):
             _lower_gelu(node)
@@ -33,12 +33,6 @@ def _match_types(node: ir.Node) -> None:
     for slot, value in enumerate(inputs(node)):
         if wanted and value.dtype and value.dtype != wanted:
             node.replace_input_with(slot, Before(node).Cast(value, to=wanted))
-
-
-def _in_fp32(node: ir.Node) -> None:
-    op = Before(node)
-    wide = getattr(op, node.op_type)(*(op.Cast(value, to=FLOAT) for value in inputs(node)), **attributes(node))
-    op.replace(op.Cast(wide, to=node.outputs[0].dtype))
 
 
 def _lower_rms_norm(node: ir.Node) -> None:

@@ -7,12 +7,15 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from accelerate import cpu_offload_with_hook
 from diffusers.models.attention_processor import AttnProcessor2_0
 from families import controlnet, make, run
 from support import CPU, assert_engines_did_the_work, builds, builtin, draw, psnr
 
 from demo_pipeline import Engine, PipelineError, accelerate, restore, status
 from demo_pipeline.models import SCHEDULERS
+from demo_pipeline.patch import component
+from demo_pipeline.patch.state import State
 
 
 @pytest.fixture
@@ -110,6 +113,15 @@ def test_changes_are_followed(pipe, change, stays_in_engine, caplog):
     assert psnr(after, draw(plain)) > 50 > psnr(after, before)
     assert status(pipe)["unet"].runs_on == ("onnxruntime" if stays_in_engine else "pytorch")
     assert ("unet stays in PyTorch" in caplog.text) != stays_in_engine
+
+
+def test_an_offloaded_component_is_inspected_once_and_not_at_every_step(pipe, monkeypatch):
+    expected, inspections = draw(pipe), []
+    cpu_offload_with_hook(pipe.unet, torch.device("cpu"))
+    monkeypatch.setattr(component, "State", lambda *arguments: inspections.append(1) or State(*arguments))
+    np.testing.assert_array_equal(draw(pipe), expected)
+    assert len(inspections) == 1
+    assert_engines_did_the_work(pipe)
 
 
 def test_a_change_in_mid_run_is_followed(pipe):

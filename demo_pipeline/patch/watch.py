@@ -15,7 +15,8 @@ from demo_pipeline.patch.methods import Patch
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 ADAPTER_SETTINGS = {"_active_adapter", "merged_adapters", "scaling", *HOOKS}
 CONTENTS = {"_modules", "_parameters", "_buffers", *HOOKS}
-UNWATCHED = {name for name in vars(nn.Module()) if name not in CONTENTS} | {"_hf_hook"}
+# An offloaded module's `forward` carries a copy of our patch's attributes, call counts included.
+UNWATCHED = {name for name in vars(nn.Module()) if name not in CONTENTS} | {"_hf_hook", "forward"}
 
 
 class Watch:

@@ -1,4 +1,4 @@
-"""Presets, as rows of data. Outside the benchmark, the only file that names a model family."""
+"""Presets, as rows of data. A new model family needs a row here and nothing else."""
 
 from dataclasses import dataclass, field, replace
 

@@ -109,12 +109,8 @@ class Component:
             state.bind(route.engine, weights)
             outputs = route.engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
         status = self.status
-        status.runs_on, status.reason, status.engine, status.error = (
-            route.engine.backend,
-            None,
-            route.engine,
-            route.error,
-        )
+        status.runs_on, status.reason = route.engine.backend, None
+        status.engine, status.error = route.engine, route.error
         status.engine_calls += 1
         return route.result.assemble(outputs)
 

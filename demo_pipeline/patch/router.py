@@ -90,10 +90,9 @@ class Router:
     def _first_success(self, attempt: Callable[[Job], T], state: State, weights: dict[str, Tensor], call: Call) -> T:
         role, target = self.role, choose_target(self.options, state.device)
         shapes = infer_shapes(call.tensors, self.options, role.pixels, role.is_denoiser)
+        widest = Job(role.name, self.module, role.method, state.architecture, weights, call, shapes, target)
         failure = None
-        for job in Job(
-            role.name, self.module, role.method, state.architecture, weights, call, shapes, target
-        ).alternatives():
+        for job in widest.alternatives():
             if failure:
                 logger.info("%s: %s; trying another engine", role.name, failure)
             try:

@@ -144,10 +144,12 @@ def test_baked_weights_follow_an_edit(fresh, log):
 
 
 def test_a_copy_uses_its_own_weights(pipe):
-    twin, latents = copy.deepcopy(pipe.vae), torch.randn(1, 4, 16, 16)
-    twin.decoder.conv_out.bias.data.add_(1)
-    with torch.no_grad():
-        torch.testing.assert_close(twin.decode(latents)[0], pipe.vae.decode(latents)[0] + 1, atol=1e-3, rtol=0)
+    twin, plain, before = copy.deepcopy(pipe), builtin(), draw(pipe)
+    for each in (twin, plain):
+        each.vae.decoder.conv_out.bias.data.add_(0.2)
+    assert psnr(draw(twin), draw(plain)) > 50
+    assert_engines_did_the_work(twin)
+    np.testing.assert_array_equal(draw(pipe), before)
 
 
 def test_gradients_and_inference_mode(pipe):

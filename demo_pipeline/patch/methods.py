@@ -1,7 +1,6 @@
 """Replaces a method on one object. The object stays what it was, which proxies would not allow."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ class Patch:
         self.owner, self.name, self.replacement = owner, name, replacement
         self.previous = vars(owner).get(self._slot)
         self.original = getattr(owner, self._slot)
-        if self.previous == getattr(type(owner), name).__get__(owner):  # left behind by an offload hook
+        if self.previous == _plain_method(owner, name):  # left behind by an offload hook or a copy
             self.previous = None
         self.observer: Callable[..., Any] | None = None
         self.__signature__ = inspect.signature(self.original)  # some pipelines inspect it
@@ -38,7 +37,11 @@ class Patch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the owner has its own weights, so it gets the plain method."""
-        return functools.partial, (getattr(type(self.owner), self.name), self.owner)
+        return _plain_method, (self.owner, self.name)
+
+
+def _plain_method(owner: Any, name: str) -> Any:
+    return getattr(type(owner), name).__get__(owner)
 
 
 def find_patch(owner: Any, name: str) -> Patch | None:

@@ -58,6 +58,6 @@ def test_it_fits_in_10_mb():
 
 def test_training_is_seeded_and_saves_the_shipped_layout(tmp_path):
     for name in "ab":
-        train(tmp_path / name, examples=12, batch_size=6, steps=2)
+        train(tmp_path / name, "cpu", examples=12, batch_size=6, steps=2)
     files = {path.relative_to(MODEL_DIR) for path in MODEL_DIR.rglob("*.*")}
     assert all((tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes() for file in files)

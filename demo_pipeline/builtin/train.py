@@ -133,9 +133,9 @@ def fit_denoiser(pipe: StableDiffusionPipeline, latents: Tensor, tokens: Tensor,
     fit(nn.ModuleList([pipe.text_encoder, pipe.unet]), loss, batch, steps)
 
 
-def train(folder: Path, examples: int = 120_000, batch_size: int = 192, steps: int = 7000) -> None:
+def train(folder: Path, device: str, examples: int = 120_000, batch_size: int = 192, steps: int = 7000) -> None:
     torch.manual_seed(0)
-    rng, device = random.Random(0), "cuda" if torch.cuda.is_available() else "cpu"
+    rng = random.Random(0)
     invented = [shapes.invent(rng) for _ in range(examples)]
     captions = [caption if rng.random() < 0.9 else "" for caption, _ in invented]
     scenes = torch.tensor([scene for _, scene in invented], device=device)

@@ -20,6 +20,3 @@ class Recent(Generic[K, V]):
         if len(self.items) > LIMIT:
             del self.items[next(iter(self.items))]
         return value
-
-    def clear(self) -> None:
-        self.items.clear()

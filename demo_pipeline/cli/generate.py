@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from demo_pipeline.build.target import Target, choose_device, choose_target
 from demo_pipeline.cli.arguments import call_arguments, read_inputs
-from demo_pipeline.cli.load import Loader
+from demo_pipeline.cli.load import Loader, lora_strengths
 from demo_pipeline.cli.save import save
 from demo_pipeline.cli.timing import Stopwatch, table
 from demo_pipeline.errors import OptionError, PipelineError, root_cause
@@ -152,9 +152,7 @@ class Run:
                 "model": _public_name(args.model or self.preset.model),
                 "scheduler": type(self.pipe.scheduler).__name__,
                 "loras": [_public_name(path) for path in args.lora_path],
-                "lora_weights": [
-                    args.lora_scale * weight for weight in args.lora_weight or [1.0] * len(args.lora_path)
-                ],
+                "lora_weights": lora_strengths(args),
                 "controlnets": [_public_name(name) for name in args.controlnet_type or ()],
                 "controlnet_scales": args.controlnet_scale,
                 "refiner": bool(self.refiner),

@@ -17,6 +17,10 @@ from demo_pipeline.errors import OptionError, PipelineError, root_cause
 from demo_pipeline.models import DEFAULT_VERSION, PRESETS, SCHEDULERS, Preset, preset_for
 
 
+def lora_strengths(args: Namespace) -> list[float]:
+    return [weight * args.lora_scale for weight in args.lora_weight or [1.0] * len(args.lora_path)]
+
+
 class Loader:
     def __init__(self, args: Namespace, in_16_bits: bool) -> None:
         self.args = args
@@ -122,7 +126,7 @@ class Loader:
                 )
             if not any(name in loaded for loaded in pipe.get_list_adapters().values()):
                 raise PipelineError(f"{source} holds no LoRA weights for this model")
-        pipe.set_adapters(names, [weight * args.lora_scale for weight in args.lora_weight or [1.0] * len(names)])
+        pipe.set_adapters(names, lora_strengths(args))
         pipe.fuse_lora(components=list(pipe.get_list_adapters()), adapter_names=names)
         pipe.unload_lora_weights()
 

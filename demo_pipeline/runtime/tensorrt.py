@@ -107,7 +107,7 @@ class Plan:
         # PyTorch's allocator hands the same blocks to each plan in turn, which is how scratch memory is shared.
         scratch = torch.empty(self.scratch_size, dtype=torch.uint8, device="cuda")
         self.context.set_device_memory(scratch.data_ptr(), self.scratch_size)
-        stream = torch._C._cuda_getCurrentRawStream(scratch.get_device())  # a tenth of current_stream's cost
+        stream = torch._C._cuda_getCurrentRawStream(scratch.get_device())  # current_stream builds an object each time
         self.check(self.context.execute_async_v3(stream), "run a plan")
         return outputs
 

@@ -16,7 +16,7 @@ from single_file import save_single_file
 from support import builtin, psnr, random_lora
 
 from demo_pipeline.builtin import MODEL_DIR
-from demo_pipeline.cli import compare
+from demo_pipeline.cli import compare, comparison
 from demo_pipeline.cli.arguments import call_arguments
 from demo_pipeline.cli.flags import make_parser
 from demo_pipeline.cli.main import main
@@ -95,7 +95,7 @@ def test_compare(cli, tmp_path, capsys):
     failed, report = compared("a", "b")
     assert not failed
     assert re.search(r"PSNR.*SSIM.*largest difference.*Unpaired: \S+-1-2-.*Timing.*unet x 4", report, re.DOTALL)
-    assert Image.open(tmp_path / "b/comparison-1000.png").width == 3 * compare.TILE
+    assert Image.open(tmp_path / "b/comparison-1000.png").width == 3 * comparison.TILE
 
     Image.open(twin).rotate(90).save(twin)
     assert compared("a", "b")[0]

@@ -1,5 +1,6 @@
-"""Puts engines behind a diffusers pipeline's methods, and takes them out again."""
+"""Puts engines behind the methods of a diffusers pipeline or a plain module, and takes them out again."""
 
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from demo_pipeline.options import Options
@@ -7,31 +8,39 @@ from demo_pipeline.options import Options
 if TYPE_CHECKING:
     from demo_pipeline.patch.component import Status
 
-Pipeline = TypeVar("Pipeline")
+Model = TypeVar("Model")
 
 
-def accelerate(pipe: Pipeline, **options: Any) -> Pipeline:
-    """Return `pipe` itself, whose components now build engines on first use and run on them.
+def accelerate(pipe: Model, **options: Any) -> Model:
+    """Return `pipe` itself, a pipeline or a `torch.nn.Module`, which now builds engines on first use and runs on them.
 
     The keywords are the fields of `Options`, which are named after the command line's flags.
     """
     settings = Options(**options)
-    from demo_pipeline.patch import pipeline  # torch loads only once the settings are known to be good
-
-    pipeline.attach(pipe, settings)
+    _patcher(pipe).attach(pipe, settings)
     return pipe
 
 
-def restore(pipe: Pipeline) -> Pipeline:
+def restore(pipe: Model) -> Model:
     """Undo `accelerate`, and free the engines."""
-    from demo_pipeline.patch import pipeline
-
-    pipeline.detach(pipe)
+    _patcher(pipe).detach(pipe)
     return pipe
 
 
 def status(pipe: Any) -> "dict[str, Status]":
-    """Where each component runs, and why if that is PyTorch."""
-    from demo_pipeline.patch import pipeline
+    """Where each component runs, and why if that is PyTorch. A plain module is one component, named `module`."""
+    return _patcher(pipe).statuses(pipe)
 
-    return pipeline.statuses(pipe)
+
+def _patcher(model: object) -> ModuleType:
+    # torch loads only once the settings are known to be good.
+    from diffusers import DiffusionPipeline
+    from torch import nn
+
+    from demo_pipeline.patch import module, pipeline
+
+    if isinstance(model, DiffusionPipeline):
+        return pipeline
+    if isinstance(model, nn.Module):
+        return module
+    raise TypeError(f"expected a diffusers pipeline or a torch.nn.Module, not a {type(model).__name__}")

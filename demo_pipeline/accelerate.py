@@ -17,6 +17,9 @@ def accelerate(pipe: Model, **options: Any) -> Model:
     The keywords are the fields of `Options`, which are named after the command line's flags.
     """
     settings = Options(**options)
+    from demo_pipeline.build.cache import require_usable  # not at the top, where `--help` would wait for it
+
+    require_usable(settings)
     _patcher(pipe).attach(pipe, settings)
     return pipe
 

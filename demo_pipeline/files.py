@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import uuid
 from pathlib import Path
 
@@ -26,3 +27,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def can_write(folder: Path) -> bool:
+    """Whether files can be made in it, once it has itself been made."""
+    folder = folder.absolute()
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    return os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()

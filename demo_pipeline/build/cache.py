@@ -3,16 +3,22 @@ either whole or a miss."""
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import AcquireReturnProxy, FileLock
 
-from demo_pipeline.files import digest, file_digest, write_atomically
+from demo_pipeline.errors import OptionError, PipelineError
+from demo_pipeline.files import can_write, digest, file_digest, write_atomically
+from demo_pipeline.options import Options, flag
 from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST
 
+LOCK = ".lock"
+LOCK_RETRIES = 20
+LONGEST_FAMILY = 40  # keeps each path within a cache under 100 characters
 # A new size changes every input's shape too, and is the better explanation.
 PLAIN_CAUSES = ("height", "width", "batch", "tokens")
 
@@ -20,47 +26,81 @@ PLAIN_CAUSES = ("height", "width", "batch", "tokens")
 class Entry:
     def __init__(self, root: Path, component: str, key: dict[str, Any]) -> None:
         self.key = json.loads(json.dumps(key))
-        self.family = re.sub(r"_\d+$", "", component)  # two ControlNets of one architecture share an entry
+        # Two ControlNets of one architecture share an entry.
+        self.family = re.sub(r"_\d+$", "", component)[:LONGEST_FAMILY]
         self.folder = root / f"{self.family}-{digest(key)}"
+        self._reason: str | None = None
 
     def is_whole(self) -> bool:
-        manifest = _read(self.folder)
-        if manifest is None or manifest["key"] != self.key:
+        """A hit also sets the manifest's time, by which `prune` knows the entries that are in use."""
+        manifest = read_manifest(self.folder)
+        if not manifest or manifest["format"] > FORMAT_VERSION or manifest["key"] != self.key:
             return False
-        files = {self.folder / name: expected for name, expected in manifest["files"].items()}
-        return all(path.is_file() and file_digest(path) == expected for path, expected in files.items())
+        if damaged_files(self.folder, manifest):
+            return False
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(self.folder / MANIFEST)
+        return True
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".lock"):
-            yield
+        try:
+            with self._acquire():
+                self._reason = (read_manifest(self.folder) or {}).get("reason") or self.why_missing()
+                yield
+        except OSError as error:
+            raise PipelineError(f"could not write {self.family} to the cache {self.folder.parent}: {error}") from error
+
+    def _acquire(self) -> AcquireReturnProxy:
+        lock = FileLock(self.folder / LOCK)  # which makes the folder
+        for _ in range(LOCK_RETRIES):
+            with contextlib.suppress(FileNotFoundError):  # `prune` took the folder while we waited
+                return lock.acquire()
+        return lock.acquire()
 
     def commit(self, files: Iterable[str], **contents: Any) -> None:
         digests = {name: file_digest(self.folder / name) for name in files}
-        manifest = json.loads(json.dumps({"format": FORMAT_VERSION, "key": self.key, "files": digests, **contents}))
+        manifest = {"format": FORMAT_VERSION, "key": self.key, "reason": self._reason, "files": digests, **contents}
+        manifest = json.loads(json.dumps(manifest))
         write_atomically(self.folder / MANIFEST, json.dumps(manifest | {"digest": digest(manifest)}, indent=1).encode())
 
     def why_missing(self) -> str:
         """How this key differs from the nearest one that is cached."""
         if (self.folder / MANIFEST).exists():
             return "the cached files are damaged"
-        cached = [manifest["key"] for manifest in map(_read, self.folder.parent.glob(f"{self.family}-*")) if manifest]
-        if not cached:
-            return "nothing cached"
-        nearest = min(cached, key=lambda key: len(self._differences(key)))
-        causes = self._differences(nearest)[:3]
-        return "; ".join(f"{name} {self.key.get(name)}, cached {nearest.get(name)}" for name in causes)
-
-    def _differences(self, other: dict[str, Any]) -> list[str]:
-        names = [name for name in self.key | other if self.key.get(name) != other.get(name)]
-        is_resized = any(name in PLAIN_CAUSES for name in names)
-        return [name for name in names if not (is_resized and name.startswith("input "))]
+        keys = [each["key"] for each in map(read_manifest, self.folder.parent.glob(f"{self.family}-*")) if each]
+        # Graphs and engines may share a directory.
+        causes = [differences(self.key, key) for key in keys if ("backend" in key) == ("backend" in self.key)]
+        return "; ".join(min(causes, key=len)[:3]) if causes else "nothing cached"
 
 
-def _read(folder: Path) -> dict[str, Any] | None:
+def differences(key: dict[str, Any], cached: dict[str, Any]) -> list[str]:
+    names = [name for name in key | cached if key.get(name) != cached.get(name)]
+    if any(name in PLAIN_CAUSES for name in names):
+        names = [name for name in names if not name.startswith("input ")]
+    return [f"{name} {key.get(name)}, cached {cached.get(name)}" for name in names]
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if it is absent or damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
     return manifest if isinstance(manifest, dict) and manifest.pop("digest", None) == digest(manifest) else None
+
+
+def damaged_files(folder: Path, manifest: dict[str, Any]) -> list[str]:
+    files = manifest["files"].items()
+    return [name for name, expected in files if not (folder / name).is_file() or file_digest(folder / name) != expected]
+
+
+def require_usable(options: Options) -> None:
+    """Refuse a directory that is sure to be written to, and cannot be. One that holds entries may need no writing."""
+    for name in ("onnx_dir",) if options.onnx_export_only else ("engine_dir", "onnx_dir"):
+        root = Path(getattr(options, name))
+        with contextlib.suppress(OSError):
+            if any(root.glob(f"*/{MANIFEST}")):
+                return
+        if not can_write(root):
+            raise OptionError(f"{flag(name)}: {root} is not a folder that can be written, and holds nothing to use")

@@ -1,7 +1,11 @@
 """The scripts, as a user runs them."""
 
+import io
 import json
 import re
+import signal
+import threading
+import time
 
 import imageio.v3 as imageio
 import numpy as np
@@ -16,7 +20,7 @@ from single_file import save_single_file
 from support import builtin, psnr, random_lora
 
 from demo_pipeline.builtin import MODEL_DIR
-from demo_pipeline.cli import compare, comparison
+from demo_pipeline.cli import compare, comparison, save
 from demo_pipeline.cli.arguments import call_arguments
 from demo_pipeline.cli.flags import make_parser
 from demo_pipeline.cli.main import main
@@ -82,6 +86,51 @@ def test_prompts_stay_text_and_the_token_stays_secret(cli, tmp_path, capsys):
     assert {json.loads(Image.open(path).info[SETTINGS_CHUNK])["prompt"] for path in paths} == set(prompts)
     assert {path.parent for path in paths} == {tmp_path / "out"}
     assert "hf_secret" not in "".join(capsys.readouterr()) + str([path.read_bytes() for path in paths])
+
+
+def test_a_terminal_that_lacks_a_prompts_letters_loses_no_image(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert len(cli("赤い円", "--batch-count", 2, *EAGER)) == 2
+
+
+def test_a_prompt_may_look_like_a_flag(cli):
+    [path] = cli(*EAGER, "--", "--red")
+    assert json.loads(Image.open(path).info[SETTINGS_CHUNK])["prompt"] == "--red"
+
+
+def test_ctrl_c_keeps_the_finished_images(cli, tmp_path, monkeypatch, capsys):
+    encode = save.encode_png
+
+    def interrupting(image, settings):
+        if settings["index"] == 3:  # the second batch is drawn, and none of it is saved yet
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return encode(image, settings)
+
+    monkeypatch.setattr(save, "encode_png", interrupting)
+    refusal(lambda: cli("--batch-size", 2, "--batch-count", 3, *EAGER), capsys, 130)
+    assert [pixels(path).shape for path in (tmp_path / "out").iterdir()] == [(128, 128, 3)] * 4
+
+
+@pytest.mark.parametrize(("flags", "images"), [([], 1), (["--onnx-export-only"], 0), (["--build-only"], 0)])
+def test_a_failed_export_names_the_component_and_the_first_error(cli, tmp_path, monkeypatch, capsys, flags, images):
+    def failing(*_, **__):
+        raise RuntimeError("pages of advice") from NotImplementedError("no ONNX function for aten.odd\nand a trace")
+
+    monkeypatch.setattr(torch.onnx, "export", failing)
+    empty = ["--onnx-dir", tmp_path / "onnx", "--engine-dir", tmp_path / "engines"]
+    message = refusal(
+        lambda: cli(*flags, *empty, "--backend", "onnxruntime", "--torch-fallback", "unet,vae"), capsys, 1
+    )
+    assert re.search(r"^error: clip: export failed: no ONNX function for aten.odd$", message, re.MULTILINE)
+    assert len(list(tmp_path.glob("out/*.png"))) == images
+
+
+def test_a_failed_build_names_the_component_and_the_first_error(cli, tmp_path, monkeypatch, capsys):
+    session = onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda _, *args, **kwargs: session(b"junk", *args, **kwargs))
+    message = refusal(lambda: cli("--engine-dir", tmp_path / "engines", "--torch-fallback", "unet,vae"), capsys, 1)
+    assert re.search(r"^error: clip: .*INVALID_PROTOBUF", message, re.MULTILINE)
 
 
 def test_compare(cli, tmp_path, capsys):
@@ -245,6 +294,14 @@ def test_each_familys_flags_reach_its_pipeline(cli, tmp_path, monkeypatch, famil
     path, *_ = cli(*size, *flags.split(), *EAGER, task=task, model="model")
     assert path.name.startswith(task)
     assert len(list(imageio.imiter(path))) == (5 if task.endswith("vid") else 1)
+
+
+def test_odd_sizes_and_forms_of_image_and_mask_give_the_size_asked_for(cli, tmp_path):
+    picture().resize((101, 67)).convert("CMYK").save(tmp_path / "in.jpg")
+    mask(50).resize((203, 133)).convert("1").save(tmp_path / "mask.png")
+    files = ["--input-image", tmp_path / "in.jpg", "--mask-image", tmp_path / "mask.png"]
+    [path] = cli(*files, "--width", 104, "--height", 72, *EAGER, task="inpaint")
+    assert pixels(path).shape == (72, 104, 3)
 
 
 def test_kontext_keeps_the_size_asked_for():

@@ -1,5 +1,6 @@
 """Bad settings are refused at once, on the command line and in Python."""
 
+import math
 import re
 import subprocess
 import sys
@@ -26,6 +27,8 @@ ROOT = Path(__file__).parent.parent
         ("txt2img", "--height 100", "divisible by 8"),
         ("txt2img", "--width -8", "divisible by 8"),
         ("txt2img", "--height 0", "divisible by 8"),
+        ("txt2img", "--width 16392", "--width must be a whole number from 8 to 16384"),
+        ("txt2img", "a b --batch-size 513", "--batch-size.*to 1024"),
         ("txt2img", "--batch-size 0", "--batch-size"),
         ("txt2img", "--denoising-steps 0", "--denoising-steps"),
         ("txt2img", "--guidance-scale nan", "finite"),
@@ -85,3 +88,74 @@ def test_exactly_the_legal_settings_pass(side, graph, static, dynamic):
     else:
         with pytest.raises(OptionError):
             validate(args)
+
+
+def is_side(value):
+    return 8 <= value <= 16384 and value % 8 == 0
+
+
+def is_within(least, most):
+    return lambda value: least <= value <= most
+
+
+LEGAL = {
+    "--height": is_side,
+    "--width": is_side,
+    "--batch-size": is_within(1, 1024),
+    "--batch-count": is_within(1, 1_000_000),
+    "--denoising-steps": is_within(1, 10_000),
+    "--prior-denoising-steps": is_within(1, 10_000),
+    "--num-frames": is_within(1, 10_000),
+    "--num-warmup-runs": is_within(0, 1000),
+    "--fps": is_within(1, 1000),
+    "--max-sequence-length": is_within(1, 8192),
+    "--seed": is_within(0, 2**63 - 1),
+    "--min-image-size": lambda value: is_side(value) and value <= 1360,
+    "--max-image-size": lambda value: is_side(value) and value >= 256,
+    "--image-strength": lambda value: 0 < value <= 1,
+    "--boundary-ratio": lambda value: 0 < value <= 1,
+    "--shift": lambda value: 0 < value < math.inf,
+    "--lora-scale": math.isfinite,
+}
+PARSER = make_parser("txt2img")
+NUMBER_FLAGS = {
+    action.option_strings[0]: action.type
+    for action in PARSER._actions
+    if action.type in (int, float) and not action.choices and not action.nargs
+}
+EDGES = [0, 1, 8, 256, 1000, 1024, 1360, 8192, 10_000, 16_384, 1_000_000, 2**63 - 1]
+NEAR_EDGES = st.builds(int.__add__, st.sampled_from(EDGES), st.sampled_from([-8, -1, 0, 1, 8]))
+VALUES = {int: NEAR_EDGES | st.integers(), float: st.sampled_from([0.0, 1.0, math.nan, math.inf]) | st.floats()}
+
+
+@pytest.mark.parametrize("flag", [flag for flag in NUMBER_FLAGS if flag in LEGAL or "guidance" in flag])
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(data=st.data())
+def test_a_number_passes_within_its_limits_and_is_refused_by_name_outside_them(flag, data):
+    value = data.draw(VALUES[NUMBER_FLAGS[flag]])
+    args = PARSER.parse_args([f"{flag}={value}"])
+    if LEGAL.get(flag, lambda scale: 0 <= scale < math.inf)(value):
+        validate(args)
+    else:
+        with pytest.raises(OptionError, match=flag):
+            validate(args)
+
+
+ALL_FLAGS = [action for action in PARSER._actions if action.option_strings and action.dest != "help"]
+ARGUMENTS = st.sampled_from(["0", "1", "8", "-1", "nan", "0.5", "cpu", "baked", ""]) | st.text(
+    st.characters(exclude_characters="\0/", exclude_categories=["Cs"])
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(ALL_FLAGS), ARGUMENTS), max_size=4))
+def test_any_flags_give_options_or_a_refusal_and_never_a_crash(pairs):
+    words = [action.option_strings[-1] + ("" if action.nargs == 0 else f"={value}") for action, value in pairs]
+    try:
+        options = validate(PARSER.parse_args(words))
+    except SystemExit as stop:
+        assert stop.code == 2
+    except OptionError as error:
+        assert "--" in str(error)
+    else:
+        assert not options.use_cuda_graph or (options.build_static_batch and not options.build_dynamic_shape)

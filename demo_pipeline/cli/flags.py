@@ -1,6 +1,8 @@
 """The one parser behind every generating script. Standard library only."""
 
 import argparse
+import functools
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +44,24 @@ def make_parser(task: str) -> Parser:
     parser = Parser(description=TASKS[task], usage="%(prog)s [prompt ...] [options]", allow_abbrev=False)
     parser.set_defaults(task=task)
     parser.add_argument("prompt", nargs="*", help="several prompts make a batch")
+    add_flags(parser)
+    return parser
+
+
+def add_flags(parser: Parser, without: Container[str] = ()) -> None:
+    """The flags in `without` cannot be given, and keep their defaults."""
+
+    def add(group: Any, *flags: str, **settings: Any) -> None:
+        if flags[0] in without:
+            action = Parser().add_argument(*flags, **settings)
+            parser.set_defaults(**{action.dest: action.default})
+        else:
+            group.add_argument(*flags, **settings)
+
     for title, add_group in GROUPS.items():
-        add_group(parser.add_argument_group(title).add_argument)
+        add_group(functools.partial(add, parser.add_argument_group(title)))
     for flag in REFUSED:
         parser.add_argument(flag, nargs="?", action=_Refuse, help=argparse.SUPPRESS)
-    return parser
 
 
 def _model(add: Any) -> None:

@@ -1,12 +1,15 @@
 """Runs a task from end to end: load, accelerate, warm up, generate, report, save."""
 
+import contextlib
 import dataclasses
-import logging
+import functools
 import math
 import random
+import re
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +20,23 @@ from torch.utils._pytree import tree_map_only
 
 from demo_pipeline.build.target import Target, choose_device, choose_target
 from demo_pipeline.cli.arguments import call_arguments, read_inputs
-from demo_pipeline.cli.load import Loader, lora_strengths
+from demo_pipeline.cli.load import Loader
 from demo_pipeline.cli.save import save
+from demo_pipeline.cli.settings import image_settings, run_settings
 from demo_pipeline.cli.timing import Stopwatch, table
 from demo_pipeline.errors import OptionError, PipelineError, root_cause
 from demo_pipeline.options import Options
-from demo_pipeline.patch.pipeline import attach
+from demo_pipeline.patch.pipeline import attach, statuses
 from demo_pipeline.patch.roles import roles
-
-logger = logging.getLogger(__name__)
 
 WARM_UP_STEPS = 4
 WARM_UP_SECONDS = 1  # for all the runs after the first
 REFINER_STRENGTH = 0.3
-SHORT_BACKENDS = {"tensorrt": "trt", "tensorrt-rtx": "trt", "onnxruntime": "ort"}
+BUILD_FAILURE = re.compile("export failed|could not (be rewritten|build it|load the graph)")
 
 
 def generate(args: Namespace, options: Options) -> None:
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
-    target = choose_target(options, choose_device(options, torch.device("cpu")))
-    if args.bf16 and not target.is_tensorrt:
-        raise OptionError("--bf16 needs a GPU: the CPU runs in fp32")
-    run = Run(args, target)
+    run = start(args, options)
     if options.only_prepares:
         run.batch(0)
         return
@@ -47,6 +44,20 @@ def generate(args: Namespace, options: Options) -> None:
     run.warm_up()
     for batch in range(args.batch_count):
         run.report_and_save(batch * run.size)
+    run.require_engines()
+
+
+def start(args: Namespace, options: Options) -> "Run":
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    target = choose_target(options, choose_device(options, torch.device("cpu")))
+    if args.bf16 and not target.is_tensorrt:
+        raise OptionError("--bf16 needs a GPU: the CPU runs in fp32")
+    return Run(args, target)
+
+
+def _untimed(*_: Any) -> Any:
+    return contextlib.nullcontext()
 
 
 class Run:
@@ -96,17 +107,20 @@ class Run:
 
     def batch(self, first: int, **changes: Any) -> tuple[Any, Stopwatch]:
         """The images from number `first` on, counted from 0."""
-        device = self.target.device
-        generators = [torch.Generator(device).manual_seed(self.seed + first + index) for index in range(self.size)]
-        arguments, stopwatch = self.arguments | changes | {"generator": generators}, Stopwatch(device)
+        stopwatch, seeds = Stopwatch(self.target.device), range(self.seed + first, self.seed + first + self.size)
+        return self.draw(self.arguments | changes, seeds, stopwatch.timing), stopwatch
+
+    def draw(self, arguments: dict[str, Any], seeds: Iterable[int], timing: Callable[..., Any] = _untimed) -> Any:
+        """The pipeline's output, with one image for each seed."""
+        arguments = arguments | {"generator": [torch.Generator(self.target.device).manual_seed(seed) for seed in seeds]}
         try:
-            with stopwatch.timing(self.pipe):
+            with timing(self.pipe):
                 output = self.pipe(**arguments | ({"output_type": "latent"} if self.refiner else {}))
             if self.refiner:
                 shared = ("prompt", "negative_prompt", "prompt_2", "num_inference_steps", "guidance_scale", "generator")
                 arguments = {name: arguments[name] for name in shared if name in arguments}
                 latents = output.images if output else self._blank_latents()
-                with stopwatch.timing(self.refiner, "refiner "):
+                with timing(self.refiner, "refiner "):
                     output = self.refiner(image=latents, strength=self._refiner_strength, **arguments)
         except torch.OutOfMemoryError as error:
             raise PipelineError(
@@ -114,7 +128,7 @@ class Run:
             ) from error
         except ValueError as error:  # how diffusers refuses a setting
             raise PipelineError(f"{type(self.pipe).__name__}: {root_cause(error)}") from error
-        return output, stopwatch
+        return output
 
     def _blank_latents(self) -> torch.Tensor:
         """A pipeline that only builds returns nothing for the refiner to start from."""
@@ -124,51 +138,36 @@ class Run:
     def report_and_save(self, first: int) -> None:
         output, stopwatch = self.batch(first)
         rows, results = stopwatch.rows(), output.frames if hasattr(output, "frames") else output.images
+        numbers = range(first, first + len(results))
+        # Ctrl-C stops only this thread, which then waits for the other to save the whole batch.
+        with ThreadPoolExecutor(1) as saver:
+            saving = saver.submit(list, map(functools.partial(self._save, latency=rows), results, numbers))
+            paths: list[Path] = saving.result()
         print(table(rows))
         print(f"Throughput: {len(results) * 1000 / rows['Pipeline']:.2f} image/s")
-        for offset, result in enumerate(results):
-            settings = self._settings(first, offset, result) | {"latency_ms": rows}
-            path = save(result, settings, self.args.output_dir, self.args.video_format)
-            print(f"Saving image {first + offset + 1} / {self.size * self.args.batch_count} to: {path}")
+        for number, path in enumerate(paths, first + 1):
+            print(f"Saving image {number} / {self.size * self.args.batch_count} to: {path}")
 
-    def _settings(self, first: int, offset: int, result: Any) -> dict[str, Any]:
-        """What made one result. Pictures get shared, so no token or folder name goes in."""
-        args, options = self.args, self.target.options
-        texts = {name: value[offset] for name, value in self.arguments.items() if "prompt" in name}
-        numbers = {name: value for name, value in self.arguments.items() if isinstance(value, int | float)}
-        shape = (
-            {"fps": args.fps or self.preset.fps}
-            if isinstance(result, list)
-            else {"width": result.width, "height": result.height}
-        )
-        return (
-            texts
-            | numbers
-            | shape
-            | {
-                "task": args.task,
-                "seed": self.seed + first + offset,
-                "index": first + offset + 1,
-                "model": _public_name(args.model or self.preset.model),
-                "scheduler": type(self.pipe.scheduler).__name__,
-                "loras": [_public_name(path) for path in args.lora_path],
-                "lora_weights": lora_strengths(args),
-                "controlnets": [_public_name(name) for name in args.controlnet_type or ()],
-                "controlnet_scales": args.controlnet_scale,
-                "refiner": bool(self.refiner),
-                "dtype": str(self.dtype).removeprefix("torch."),
-                "device": self.target.device.type,
-                "backend": "torch" if args.torch_inference else SHORT_BACKENDS[self.target.backend],
-                "use_cuda_graph": options.use_cuda_graph and self.target.has_gpu and not args.torch_inference,
-            }
-        )
+    def _save(self, result: Any, number: int, latency: dict[str, float]) -> Path:
+        own = {"seed": self.seed + number, "index": number + 1, "latency_ms": latency}
+        settings = self.settings | image_settings(self.arguments, number % self.size, result) | own
+        if isinstance(result, list):
+            settings["fps"] = self.args.fps or self.preset.fps
+        return save(result, settings, self.args.output_dir, self.args.video_format)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return run_settings(self.args, self.target, self.preset, self.pipe.scheduler, self.dtype)
+
+    def require_engines(self) -> None:
+        """PyTorch stands in for an engine that could not be made, which gives right images but is no success."""
+        for pipe in filter(None, (self.pipe, self.refiner)):
+            for name, status in statuses(pipe).items():
+                if BUILD_FAILURE.search(status.reason or ""):
+                    raise PipelineError(f"{name}: {status.reason}\nTo run it in PyTorch, add --torch-fallback {name}.")
 
 
 def _compiled(forward: Callable[..., Any], mode: str) -> Callable[..., Any]:
     """Schedulers keep earlier results, which a CUDA graph's next replay would overwrite."""
     compiled = torch.compile(forward, mode=mode)
     return lambda *args, **kwargs: tree_map_only(torch.Tensor, torch.clone, compiled(*args, **kwargs))
-
-
-def _public_name(source: str) -> str:
-    return Path(source).resolve().name if Path(source).exists() else source

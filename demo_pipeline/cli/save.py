@@ -22,9 +22,12 @@ def save(result: Image.Image | list[Image.Image], settings: dict[str, Any], fold
         content, suffix = encode_png(result, settings), "png"
     else:
         content, suffix = _encode_video(result, settings["fps"], video_format), video_format
-    prompt = re.sub(r"\W", "_", settings.get("prompt", "")[:10])
-    stem = f"{settings['task']}-{prompt}-{settings['seed']}-{settings['index']}"
+    stem = name_stem(settings["task"], settings.get("prompt", ""), settings["seed"], settings["index"])
     return write_new(content, folder, f"{stem}-", f"-{settings['backend']}.{suffix}")
+
+
+def name_stem(task: str, prompt: str, seed: int, index: int) -> str:
+    return "-".join([task, re.sub(r"\W", "_", prompt[:10]), str(seed), str(index)])
 
 
 def write_new(content: bytes, folder: Path, before: str, after: str) -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,12 @@ COUNTS = {
     "fps": (1, 1000),
     "seed": (0, 2**63 - 1),
 }
+SIDES = ("height", "width", "min_image_size", "max_image_size")
+MAX_SIDE = 16_384
 FRACTIONS = ("image_strength", "boundary_ratio")
 FILES = ("input_image", "mask_image", "control_image", "kontext_image", "input_video")
+MAX_FILE_BYTES = 2**30
+CACHES = (("onnx_dir", "engine_dir"), ("onnx_refiner_dir", "engine_refiner_dir"))
 # One flag of each group is needed.
 NEEDS: dict[str, list[tuple[str, ...]]] = {
     "img2img": [("input_image", "control_image", "kontext_image")],
@@ -42,7 +47,8 @@ ONLY_WITH = {
 def validate(args: Namespace) -> Options:
     _check_numbers(args)
     _check_combinations(args)
-    _check_paths(args)
+    _check_files(args)
+    _check_folders(args)
     settings = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
     options = Options(**settings | {"batch_size": args.batch_size * max(1, len(args.prompt))})
     if options.use_cuda_graph:
@@ -57,8 +63,9 @@ def _listed(value: Any) -> list[Any]:
 def _check_numbers(args: Namespace) -> None:
     for name, given in vars(args).items():
         for value in _listed(given):
-            if name in ("height", "width"):
+            if name in SIDES:
                 require_image_side(name, value)
+                require_count(name, value, 8, MAX_SIDE)
             elif name in COUNTS:
                 require_count(name, value, *COUNTS[name])
             elif isinstance(value, float) and not math.isfinite(value):
@@ -105,17 +112,36 @@ def _check_combinations(args: Namespace) -> None:
             raise OptionError(f"{flag(name)} needs one value for each {each}")
 
 
-def _check_paths(args: Namespace) -> None:
+def _check_files(args: Namespace) -> None:
     for name in FILES:
         for path in _listed(getattr(args, name)):
             if not path.is_file():
                 raise OptionError(f"{flag(name)}: there is no file {path}")
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise OptionError(f"{flag(name)}: {path} is larger than {MAX_FILE_BYTES >> 30} GiB")
     if args.model and Path(args.model).is_file() and not args.model.endswith(".safetensors"):
         raise OptionError(f"--model {args.model}: a single file must be .safetensors, since other formats can run code")
-    for name in ("output_dir", "onnx_dir", "engine_dir"):
-        path = Path(getattr(args, name)).absolute()
-        existing = next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110
-        # A cache that already holds the engines may be read-only.
-        may_be_read_only = name != "output_dir" and existing == path
-        if not existing.is_dir() or not (may_be_read_only or os.access(existing, os.W_OK)):
-            raise OptionError(f"{flag(name)}: {existing} is not a folder that can be written")
+
+
+def _check_folders(args: Namespace) -> None:
+    folders = {} if args.build_only or args.onnx_export_only else {"output_dir": args.output_dir}
+    for onnx, engine in () if args.torch_inference else CACHES:
+        has_engines = getattr(args, engine) and any(Path(getattr(args, engine)).glob("*/manifest.json"))
+        if args.onnx_export_only:
+            names = [onnx]
+        elif args.force_onnx_export or not has_engines:
+            names = [onnx, engine]
+        else:  # caches that already hold the engines may be read-only
+            names = [engine] if args.force_engine_build else []
+        folders |= {name: getattr(args, name) for name in names}
+    for name, folder in folders.items():
+        if folder is not None:
+            _require_writable(name, Path(folder).absolute())
+
+
+def _require_writable(name: str, path: Path) -> None:
+    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise OptionError(f"{flag(name)}: {existing} is not a folder that can be written: {error.strerror}") from error

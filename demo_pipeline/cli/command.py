@@ -10,7 +10,7 @@ from demo_pipeline.cli.main import main as run_task
 PROGRAM = "demo-pipeline"
 # Each name but those in TASKS is a module of this package with a `main(argv)`.
 TOPICS = {
-    "generate": TASKS,
+    "generate": TASKS | {"batch": "Make an image for each row of a file, on one GPU or many."},
     "measure": {
         "compare": "Compare two folders of generated images.",
         "benchmark": "Time full-size architectures on this GPU.",

@@ -54,7 +54,7 @@ class Entry:
     def _acquire(self) -> AcquireReturnProxy:
         lock = FileLock(self.folder / LOCK)  # which makes the folder
         for _ in range(LOCK_RETRIES):
-            with contextlib.suppress(FileNotFoundError):  # `prune` took the folder while we waited
+            with contextlib.suppress(FileNotFoundError, FileExistsError):  # `prune` took the folder just then
                 return lock.acquire()
         return lock.acquire()
 

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import functools
+import gc
 import json
 import statistics
 import tempfile
@@ -66,6 +67,7 @@ def microseconds_a_step(loop: Loop, model: nn.Module, device: str) -> float:
 
 
 def race(name: str, batch: int, device: str, cache: Path) -> Iterator[dict[str, Any]]:
+    gc.collect()  # freeing the last case's engines would break a capture that PyTorch has under way
     torch.manual_seed(0)
     model, arguments, loop = CASES[name](batch, device)
     model.eval().requires_grad_(False)

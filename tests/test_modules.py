@@ -4,6 +4,7 @@ import collections
 import copy
 import inspect
 import pickle
+import random
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +60,13 @@ class Nested(Layer):
         return {"y": total.tanh(), "nothing": None}, Memory(total, {"decay": (total.sigmoid(),)})
 
 
+class Recursive(Layer):
+    def forward(self, x, state=None):
+        if state is None:
+            return self.forward(x, torch.zeros_like(x))
+        return state + x, self.linear(state + x).tanh()
+
+
 def follow(model, inputs):
     state, results = None, []
     for x in inputs:
@@ -70,8 +78,8 @@ def follow(model, inputs):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "make",
-    [LSTMPairs, Nested, lambda: nn.GRU(WIDTH, WIDTH, batch_first=True), lambda: nn.LSTM(WIDTH, WIDTH, 2)],
-    ids=["pairs", "nested", "nn.GRU", "nn.LSTM"],
+    [LSTMPairs, Nested, Recursive, lambda: nn.GRU(WIDTH, WIDTH, batch_first=True), lambda: nn.LSTM(WIDTH, WIDTH, 2)],
+    ids=["pairs", "nested", "recursive", "nn.GRU", "nn.LSTM"],
 )
 def test_state_passed_back_continues_the_sequence(shared, make, device):
     plain, inputs = make().eval().to(device), torch.randn(6, 2, 3, WIDTH, device=device)
@@ -203,6 +211,22 @@ def test_a_python_number_as_state_is_right_and_builds_are_bounded(fresh, log, mo
         time = result[1]
     assert reason in status(model)["module"].reason
     assert sum(message.startswith("building") for message in builds(log)) <= 2
+
+
+class Dice(Layer):
+    def __init__(self, roll):
+        super().__init__()
+        self.roll = roll
+
+    def forward(self, x):
+        return self.linear(x) + 1e-4 * self.roll()  # too little for a comparison with PyTorch to notice
+
+
+@pytest.mark.parametrize("roll", [lambda: torch.rand(()), lambda: random.random(), lambda: np.random.rand()])
+def test_random_numbers_are_never_frozen(fresh, roll):
+    model, x = accelerate(Dice(roll), **STATIC, **fresh), torch.randn(1, WIDTH)
+    assert len({model(x).sum().item() for _ in range(10)}) > 1
+    assert "random numbers" in status(model)["module"].reason
 
 
 class Echo(Layer):

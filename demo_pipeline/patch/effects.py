@@ -1,8 +1,11 @@
 """Finds out whether a call does anything besides returning its result, since an engine would not."""
 
+import pickle
+import random
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -37,6 +40,11 @@ class Snapshot:
     def has_changed(self, writes: Writes) -> bool:
         is_written = not writes.storages.isdisjoint(self.storages)
         return is_written or self.watch.has_changed() or _storages(self.watch.tensors) != self.storages
+
+
+def host_random_state() -> bytes:
+    """An export sees PyTorch's random numbers, but would take Python's and NumPy's for constants."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _storages(values: Iterable[object]) -> list[int]:

@@ -10,7 +10,7 @@ from demo_pipeline.errors import UnsupportedError
 from demo_pipeline.options import Options
 from demo_pipeline.patch import request
 from demo_pipeline.patch.component import Component
-from demo_pipeline.patch.effects import Snapshot, Writes
+from demo_pipeline.patch.effects import Snapshot, Writes, host_random_state
 from demo_pipeline.patch.roles import Role
 
 # Calls in a row that find no engine ready. A loop that gets this far would go on building for ever.
@@ -35,12 +35,15 @@ class WaryComponent(Component):
         self._misses = 0
         self._cause = NEVER_REPEATS  # of the latest miss
         self._is_inference = False
+        self._is_observing = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.options.only_prepares:
             return self._prepare(args, kwargs)
         bound = self.patch.__signature__.bind(*args, **kwargs)
         with self._lock, self._nvtx_range():
+            if self._is_observing:  # forward has called itself, as some do to supply a first state
+                return self.patch.original(*args, **kwargs)
             misses, self._is_inference = self._misses, torch.is_inference_mode_enabled()
             try:
                 if misses >= PATIENCE:
@@ -69,13 +72,19 @@ class WaryComponent(Component):
         """The run that an engine is checked against."""
         args, kwargs = self._placed(args, kwargs)
         module, arguments = Snapshot(self.module), Snapshot((args, kwargs))
-        with torch.inference_mode(self._is_inference), torch.no_grad(), Writes() as writes:
-            result = self.patch.original(*args, **kwargs)
+        generators, self._is_observing = host_random_state(), True
+        try:
+            with torch.inference_mode(self._is_inference), torch.no_grad(), Writes() as writes:
+                result = self.patch.original(*args, **kwargs)
+        finally:
+            self._is_observing = False
         self._misses += 1
         if module.has_changed(writes):
             self._cause = "the call changes the module; pass state in and return it instead, and call eval()"
         elif arguments.has_changed(writes):
             self._cause = "the call changes its arguments; return new ones instead"
+        elif host_random_state() != generators:
+            self._cause = "it draws random numbers"
         elif _holds((args, kwargs), float) and _holds(result, float | int):
             self._cause = "it takes a float and returns a Python number, which an engine would freeze"
         else:

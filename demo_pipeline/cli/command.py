@@ -16,6 +16,8 @@ TOPICS = {
         "benchmark": "Time full-size architectures on this GPU.",
     },
     "maintain": {
+        "cache": "List, explain or prune the cached graphs and engines.",
+        "doctor": "Report the GPU, driver and runtime, and what to install.",
         "train_builtin": "Train the builtin model again.",
     },
 }

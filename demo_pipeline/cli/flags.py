@@ -80,7 +80,7 @@ def _sampling(add: Any) -> None:
     add("--negative-prompt", nargs="+", help="one, or one for each prompt")
     add("--height", type=int, help="a multiple of 8 (default: the model's)")
     add("--width", type=int, help="likewise")
-    add("--batch-size", type=int, default=1, help="images for each prompt, made at once")
+    add("--batch-size", type=int, default=1, help="images made at once: of each prompt, or of a file's rows")
     add("--batch-count", type=int, default=1, help="batches to make")
     add("--denoising-steps", "--decoder-denoising-steps", type=int, help="default: 30, or the preset's")
     add("--guidance-scale", "--cfg-scale", "--cfg_scale", type=float, help="off at 1 and below (default: the preset's)")

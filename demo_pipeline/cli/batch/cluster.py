@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 MAX_BLOCKS = 1000  # the driver keeps a record of each
 
 
-def draw_on_ray(backlog: Backlog, args: Namespace, options: Options) -> Iterator[Outcome]:
+def draw_on_ray(backlog: Backlog, args: Namespace, options: Options) -> Iterator[list[Outcome]]:
     with connected(args.ray) as ray:
         _configure(ray.data.DataContext.get_current())
         count, gpus_each = _workers(args, int(ray.cluster_resources().get("GPU", 0)))
@@ -38,10 +38,10 @@ def draw_on_ray(backlog: Backlog, args: Namespace, options: Options) -> Iterator
             num_gpus=gpus_each,
         )
         for block in results.iter_batches(batch_size=None, prefetch_batches=0):
-            for outcome in map(pickle.loads, block["outcome"]):
-                if isinstance(outcome, Exception):
-                    raise outcome
-                yield outcome
+            for result in map(pickle.loads, block["result"]):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
 
 
 class Actor:
@@ -51,20 +51,19 @@ class Actor:
 
     def __call__(self, block: dict[str, Any]) -> Iterator[dict[str, list[bytes]]]:
         """Errors go back as values, and so the model loads here: Ray would bury them in tracebacks."""
-        from demo_pipeline.cli.batch.worker import Worker
-
         try:
             with showing_log(self.args.verbose):
+                from demo_pipeline.cli.batch.worker import Worker
+
                 self.worker = self.worker or Worker(self.args, self.options)
-                for rows in map(pickle.loads, block["rows"]):
-                    for outcome in self.worker(rows):
-                        yield {"outcome": [pickle.dumps(outcome)]}
+                for outcomes in self.worker(map(pickle.loads, block["rows"])):
+                    yield {"result": [pickle.dumps(outcomes)]}
         except (OptionError, PipelineError, OSError) as error:
-            yield {"outcome": [pickle.dumps(error)]}
+            yield {"result": [pickle.dumps(error)]}
 
 
 def _configure(context: Any) -> None:
-    context.target_max_block_size = 1  # send each image at once
+    context.target_max_block_size = 1  # send each batch at once
     context.execution_no_progress_timeout_s = -1  # a download and a build can take hours
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)

@@ -42,10 +42,10 @@ def run_job(args: Namespace, options: Options) -> None:
         print(f"Seed: {args.seed}", flush=True)
         if backlog:
             with (
-                contextlib.closing(_outcomes(backlog, args, options)) as outcomes,
+                contextlib.closing(_draw(backlog, args, options)) as batches,
                 contextlib.closing(Writer(folder, args.batch_size)) as writer,
             ):
-                for outcome in _with_progress(outcomes, counts["kept"], len(backlog)):
+                for outcome in _with_progress(batches, counts["kept"], len(backlog)):
                     if isinstance(outcome, BadRow):
                         refuse(outcome)
                     else:
@@ -56,7 +56,7 @@ def run_job(args: Namespace, options: Options) -> None:
         raise PipelineError(f"{counts['bad']} of {counts.total()} rows gave no image: mend them and run this again")
 
 
-def _outcomes(backlog: Backlog, args: Namespace, options: Options) -> Generator[Outcome, None, None]:
+def _draw(backlog: Backlog, args: Namespace, options: Options) -> Generator[list[Outcome], None, None]:
     if args.ray:
         from demo_pipeline.cli.batch.cluster import draw_on_ray
 
@@ -64,11 +64,12 @@ def _outcomes(backlog: Backlog, args: Namespace, options: Options) -> Generator[
     else:
         from demo_pipeline.cli.batch.worker import Worker
 
-        worker = Worker(args, options)
-        for rows in backlog.batches(args.batch_size):
-            yield from worker(rows)
+        yield from Worker(args, options)(backlog.batches(args.batch_size))
 
 
-def _with_progress(outcomes: Iterator[Outcome], done: int, left: int) -> Iterator[Outcome]:
+def _with_progress(batches: Iterator[list[Outcome]], done: int, left: int) -> Iterator[Outcome]:
     interval = 0.1 if sys.stderr.isatty() else LOG_INTERVAL
-    return iter(tqdm(outcomes, initial=done, total=done + left, unit="image", mininterval=interval))
+    with tqdm(initial=done, total=done + left, unit="image", mininterval=interval) as progress:
+        for outcomes in batches:
+            yield from outcomes
+            progress.update(len(outcomes))

@@ -1,7 +1,7 @@
 """Turns batches of rows into images, on one loaded pipeline."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from demo_pipeline.cli.arguments import call_arguments
 from demo_pipeline.cli.batch.outcomes import Drawn, Outcome
@@ -18,9 +18,10 @@ class Worker:
         for pipe in filter(None, (self.run.pipe, self.run.refiner)):
             pipe.set_progress_bar_config(disable=True)
 
-    def __call__(self, rows: list[Row]) -> Iterator[Outcome]:
-        yield from self._outcomes(rows)
-        self.run.require_engines()
+    def __call__(self, batches: Iterable[list[Row]]) -> Iterator[list[Outcome]]:
+        for rows in batches:
+            yield self._outcomes(rows)
+            self.run.require_engines()
 
     def _outcomes(self, rows: list[Row]) -> list[Outcome]:
         try:

@@ -1,5 +1,6 @@
 """Run diffusers pipelines on TensorRT engines and CUDA graphs."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from demo_pipeline.accelerate import accelerate, restore, status
@@ -7,6 +8,8 @@ from demo_pipeline.errors import BackendError, OptionError, PipelineError
 
 if TYPE_CHECKING:
     from demo_pipeline.runtime.engine import Engine
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing ONNX Runtime starts an uploader of usage events
 
 __all__ = ["BackendError", "Engine", "OptionError", "PipelineError", "accelerate", "restore", "status"]
 

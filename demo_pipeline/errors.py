@@ -17,6 +17,10 @@ class UnsupportedError(PipelineError):
     """A call cannot become an engine, so PyTorch has to run it."""
 
 
+class MismatchError(UnsupportedError):
+    """An engine ran, and its result is not PyTorch's."""
+
+
 def root_cause(error: BaseException) -> str:
     """The first line of the innermost error: exporters and hubs wrap theirs in pages of advice."""
     while error.__cause__ and not isinstance(error, PipelineError):

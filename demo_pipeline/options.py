@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demo_pipeline.errors import OptionError
+from demo_pipeline.fast import PRECISIONS, read_fast
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +19,16 @@ CHOICES: dict[str, Sequence[Any]] = {
     "optimization_level": range(6),
     "onnx_opset": range(18, 24),
 }
-REWRITES = ("channels_last", "fused_projections", "untransposed_weights")
+REWRITES = (
+    "channels_last",
+    "fused_projections",
+    "gated_linear",
+    "rotary",
+    "untransposed_weights",
+    "upsampled_convolution",
+)
 BAKED_REWRITES = ("wide_gelu",)
-OPTIMIZATIONS = (*REWRITES, *BAKED_REWRITES, "host_timesteps", "device_pixels")
+OPTIMIZATIONS = (*REWRITES, *BAKED_REWRITES, "host_timesteps", "async_scheduler", "device_pixels")
 
 
 @dataclass(frozen=True)
@@ -52,11 +60,15 @@ class Options:
     onnx_export_only: bool = False
     build_only: bool = False
     nvtx_profile: bool = False
+    fast: Any = None  # anything that `read_fast` takes; a `Fast` or None from then on
+    fp8: bool = False
+    int8: bool = False
 
     def __post_init__(self) -> None:
         for name in ("torch_fallback", "disable"):
             names = getattr(self, name)
             self._set(name, tuple(re.findall(r"[^,\s]+", names) if isinstance(names, str) else names))
+        self._set("fast", read_fast(self.fast))
         for name, choices in CHOICES.items():
             require_choice(name, getattr(self, name), choices)
         for optimization in self.disable:
@@ -81,6 +93,17 @@ class Options:
     def only_prepares(self) -> bool:
         return self.build_only or self.onnx_export_only
 
+    @property
+    def precisions(self) -> set[str]:
+        """The 8-bit formats asked for, of which there may be one."""
+        asked = {name for name in PRECISIONS if getattr(self, name)}
+        return asked | ({self.fast.precision} - {None} if self.fast else set())
+
+    @property
+    def reuse(self) -> float | None:
+        """The share of the denoiser that a reusing step runs, if any steps reuse."""
+        return self.fast.depth if self.fast and self.fast.whole < 1 else None
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
@@ -92,6 +115,15 @@ CONFLICTS: list[tuple[Callable[[Options], object], str]] = [
     ),
     (lambda o: o.min_image_size > o.max_image_size, "--min-image-size is larger than --max-image-size"),
     (lambda o: o.build_only and o.onnx_export_only, "--build-only and --onnx-export-only exclude each other"),
+    (lambda o: len(o.precisions) > 1, "--fp8 and --int8 exclude each other, also where --fast FILE names one"),
+    (
+        lambda o: o.precisions and o.only_prepares,
+        "--fp8 and --int8 calibrate on a real run, which --build-only and --onnx-export-only do not make",
+    ),
+    (
+        lambda o: (o.precisions or o.fast) and (o.weights == "baked" or o.onnx_export_only),
+        "--fast, --fp8 and --int8 need a program of several plans, so not --weights baked or --onnx-export-only",
+    ),
     (lambda o: o.low_vram and o.weights == "baked", "--low-vram cannot move weights that are baked into a plan"),
     (
         lambda o: o.weights == "baked" and o.placement == "pytorch",

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import demo_pipeline  # noqa: F401  (turns telemetry off before any test imports ONNX Runtime)
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 

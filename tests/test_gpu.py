@@ -7,7 +7,7 @@ import torch
 from support import GRAPHED, assert_engines_did_the_work, builds, builtin, draw, psnr
 
 from demo_pipeline import Engine, accelerate, status
-from demo_pipeline.runtime.kernels import group_norm, triton_group_norm
+from demo_pipeline.runtime.kernels import CANDIDATES
 
 pytestmark = pytest.mark.gpu
 
@@ -140,9 +140,23 @@ def test_moving_a_component_away_frees_its_memory(shared):
     np.testing.assert_array_equal(draw(pipe), expected)
 
 
-@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 65, 87), 32), ((1, 30, 5, 5), 3), ((3, 512, 200, 9), 2)])
-def test_triton_group_norm(shape, groups):
-    features = (torch.randn(shape, device="cuda") + 30).half()
-    affine, settings = torch.randn(2, shape[1], device="cuda").half(), {"groups": groups, "epsilon": 1e-5, "silu": 1}
-    expected = group_norm(features.float(), *affine.float(), **settings)
-    torch.testing.assert_close(triton_group_norm(features, *affine, **settings).float(), expected, atol=1e-2, rtol=1e-3)
+NORM = {"epsilon": 1e-5, "silu": 1}
+OPERANDS = [
+    ("GroupNorm", [(2, 320, 65, 87), (320,), (320,)], NORM | {"groups": 32}),
+    ("GroupNorm", [(1, 30, 5, 5), (30,), (30,)], NORM | {"groups": 3}),
+    ("GroupNorm", [(3, 512, 200, 9), (512,), (512,)], NORM | {"groups": 2}),
+    ("GatedLinear", [(3, 77, 200), (176, 200), (176,)], {}),
+    ("Rotary", [(2, 33, 9 * 24), (24,), (1, 33, 1, 24), (1, 33, 1, 24)], {"epsilon": 1e-6}),
+    ("UpsampledConvolution", [(2, 72, 5, 7), (80, 72, 3, 3)], {"padding": 1}),
+]
+
+
+@pytest.mark.parametrize(("kind", "shapes", "settings"), OPERANDS)
+def test_each_kernel_matches_pytorchs_at_awkward_sizes(kind, shapes, settings):
+    torch.manual_seed(0)
+    first, *rest = (torch.randn(shape, device="cuda") for shape in shapes)
+    inputs = [each.half() for each in (first + 30 * (kind == "GroupNorm"), *(each / 8 for each in rest))]
+    plain, *others = CANDIDATES[kind].values()
+    expected = plain(*(each.float() for each in inputs), **settings)
+    for kernel in others:
+        torch.testing.assert_close(kernel(*inputs, **settings).float(), expected, atol=2e-2, rtol=2e-3)

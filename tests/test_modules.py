@@ -67,6 +67,12 @@ class Recursive(Layer):
         return state + x, self.linear(state + x).tanh()
 
 
+class Delay(Layer):
+    def forward(self, x, state=None):
+        y = self.linear(x + sum(state or ()))
+        return y, [x, y, y]
+
+
 def follow(model, inputs):
     state, results = None, []
     for x in inputs:
@@ -78,8 +84,15 @@ def follow(model, inputs):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "make",
-    [LSTMPairs, Nested, Recursive, lambda: nn.GRU(WIDTH, WIDTH, batch_first=True), lambda: nn.LSTM(WIDTH, WIDTH, 2)],
-    ids=["pairs", "nested", "recursive", "nn.GRU", "nn.LSTM"],
+    [
+        LSTMPairs,
+        Nested,
+        Recursive,
+        Delay,
+        lambda: nn.GRU(WIDTH, WIDTH, batch_first=True),
+        lambda: nn.LSTM(WIDTH, WIDTH, 2),
+    ],
+    ids=["pairs", "nested", "recursive", "returns its input", "nn.GRU", "nn.LSTM"],
 )
 def test_state_passed_back_continues_the_sequence(shared, make, device):
     plain, inputs = make().eval().to(device), torch.randn(6, 2, 3, WIDTH, device=device)
@@ -178,6 +191,29 @@ def test_a_table_filled_on_the_first_call_is_no_obstacle_and_its_edits_are_follo
         for each in (model, plain):
             each.table.mul_(2)
     assert status(model)["module"].engine_calls == 2
+
+
+class Scaled(Layer):
+    def __init__(self):
+        super().__init__()
+        self.scale = np.ones(1)
+
+    def forward(self, x):
+        return self.linear(x) * float(self.scale[0])
+
+
+def test_an_edit_to_an_array_is_followed(shared):
+    model, x = accelerate(Scaled(), **STATIC, **shared), torch.randn(1, WIDTH)
+    before = model(x)
+    model.scale *= 2
+    torch.testing.assert_close(model(x), 2 * before)
+    assert status(model)["module"].engine_calls == 2
+
+
+def test_recurrent_layers_share_an_engine_between_checkpoints(shared):
+    models = [accelerate(nn.GRU(WIDTH, WIDTH).eval(), **STATIC, **shared) for _ in range(2)]
+    assert not torch.equal(*(model(torch.ones(1, 1, WIDTH))[0] for model in models))
+    assert len({status(model)["module"].engine.folder for model in models}) == 1
 
 
 class Meddler(Layer):

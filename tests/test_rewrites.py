@@ -13,6 +13,7 @@ from support import CPU, assert_engines_did_the_work, psnr
 from demo_pipeline import accelerate, status
 from demo_pipeline.build.placement import Placement
 from demo_pipeline.build.target import Target
+from demo_pipeline.export.graph import Choice
 from demo_pipeline.options import BAKED_REWRITES, REWRITES
 from demo_pipeline.runtime.kernels import CANDIDATES
 
@@ -21,7 +22,7 @@ def check(name, folders, monkeypatch, rewrites, is_cut):
     """Run a family with these rewrites, and with PyTorch's kernel for each operation that `is_cut` picks."""
 
     def place(_, operations):
-        return {each: next(iter(CANDIDATES[each.kind])) for each in operations if is_cut(each)}
+        return {each: Choice(next(iter(CANDIDATES[each.kind]))) for each in operations if is_cut(each)}
 
     monkeypatch.setattr(Target, "rewrites", list(rewrites))
     monkeypatch.setattr(Placement, "__call__", place)

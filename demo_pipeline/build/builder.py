@@ -1,5 +1,6 @@
 """From a recorded call to a folder of plans, by way of the two caches."""
 
+import contextlib
 import functools
 import importlib.metadata
 import logging
@@ -13,16 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from demo_pipeline import export
-from demo_pipeline.build.cache import Entry
+from demo_pipeline.build.cache import Entry, read_manifest
+from demo_pipeline.build.compilers import compilers
 from demo_pipeline.build.placement import Placement
 from demo_pipeline.build.target import Target
 from demo_pipeline.build.writers import MODEL, write_baked_onnx, write_baked_plan, write_plans
+from demo_pipeline.errors import PipelineError
 from demo_pipeline.export.architecture import tensor_digest
 from demo_pipeline.export.call import Call
-from demo_pipeline.export.graph import Graph
+from demo_pipeline.export.graph import EXACT, Graph, Shortcuts
 from demo_pipeline.export.shapes import Shapes
 from demo_pipeline.export.trace import trace
 from demo_pipeline.files import digest, file_digest, write_atomically
+from demo_pipeline.runtime.program import Program
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ class Job:
     call: Call
     shapes: Shapes
     target: Target
+    shortcuts: Shortcuts = EXACT
     asked: dict[str, str] | None = None  # the ranges that this job falls short of
 
     def alternatives(self) -> Iterator["Job"]:
@@ -61,6 +66,9 @@ class Job:
                 if job.is_cached:
                     yield job
         yield from (job for job in jobs if not job.is_cached)
+
+    def in_fp32(self) -> "Job":
+        return replace(self, target=replace(self.target, in_fp32=True), shortcuts=EXACT)
 
     @property
     def _is_forced(self) -> bool:
@@ -89,6 +97,8 @@ class Job:
     def entry(self) -> Entry:
         weights = self._weights_digest if self.target.is_baked else "input"
         key = self.shapes.summary() | self.target.key() | {"weights": weights, "asked": self.asked} | self._graph_key
+        if self.shortcuts != EXACT:
+            key |= asdict(self.shortcuts) | {"quantizable": digest(self.shortcuts.quantizable)}
         return Entry(Path(self.target.options.engine_dir), self.name, key)
 
     def build(self) -> Path:
@@ -101,9 +111,18 @@ class Job:
             if self._is_forced or not entry.is_whole():  # another process may have built it while we waited
                 logger.info("building %s: %s", self.name, "forced" if self._is_forced else entry.why_missing())
                 started = time.perf_counter()
-                self._write_engine()
+                with compilers() as pool:
+                    pool.start(self.target, len(self.weights))
+                    self._write_engine()
                 logger.info("built %s in %.1f s", entry.folder, time.perf_counter() - started)
         return entry.folder
+
+    def record_error(self, error: float) -> None:
+        """In the manifest, which shows that the engine has been checked."""
+        with contextlib.suppress(PipelineError), self.entry.locked():  # a read-only cache is checked at each start
+            if manifest := read_manifest(self.entry.folder):
+                kept = {name: manifest[name] for name in ("program", "placement")}
+                self.entry.commit(manifest["files"], **kept, error=error)
 
     def export(self) -> Path:
         """An ONNX file for other tools, weights included."""
@@ -134,10 +153,25 @@ class Job:
 
     def _write_engine(self) -> None:
         target = self.target
-        graph = Graph(self._cached_graph(), self.shapes, target.rewrites, target.options.onnx_opset)
+        graph = Graph(self._cached_graph(), self.shapes, target.rewrites, target.options.onnx_opset, self.shortcuts)
         placement = Placement(target, self.entry.folder, makes_pixels=self.method == "decode")
         if target.is_baked:
             program, files = write_baked_plan(graph, self.weights, target, self.entry.folder)
         else:
             program, files = write_plans(graph, placement, target, self.entry.folder)
+        if self.shortcuts.reuse is not None and not program.kept:
+            logger.info("%s has no inner part to reuse, so every step runs it whole", self.name)
+        if self.shortcuts.precision:
+            _report_quantization(self.name, self.shortcuts, program)
         self.entry.commit(files, program=asdict(program), placement=placement.records)
+
+
+def _report_quantization(name: str, shortcuts: Shortcuts, program: Program) -> None:
+    quantized = {
+        parameter for weight in program.weights.values() if weight.quantized for parameter in weight.parameters
+    }
+    message = "%s: %d matmuls run in %s, and %d more could, but are faster as they are on this card"
+    slower = len(shortcuts.quantizable) - len(quantized)
+    logger.log(
+        logging.INFO if quantized else logging.WARNING, message, name, len(quantized), shortcuts.precision, slower
+    )

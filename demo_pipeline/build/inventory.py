@@ -15,7 +15,7 @@ from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST
 FOLDER = re.compile(r".+-[0-9a-f]{16}")
 # What a killed build leaves: a file on its way to its name, or a baked model in its scratch folder.
 LEFTOVER = re.compile(r"\.[0-9a-f]{32}\.partial|\.\w{8}/model\.onnx(\.data)?")
-ALWAYS_OURS = re.compile(r"[0-9a-f]{16}\.(plan|onnx)|manifest\.json|kernels\.cache")
+ALWAYS_OURS = re.compile(r"[0-9a-f]{16}\.(plan|onnx)|(manifest|origins|errors)\.json|kernels\.cache")
 
 
 class Stored:

@@ -7,11 +7,12 @@ from typing import Any
 import onnxruntime
 import torch
 
-from demo_pipeline.errors import BackendError
+from demo_pipeline.errors import BackendError, OptionError
 from demo_pipeline.options import BAKED_REWRITES, REWRITES, Options
-from demo_pipeline.runtime.tensorrt import library
+from demo_pipeline.runtime.library import library
 
 ANY_GPU = "any"
+FP8_CAPABILITY = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Target:
     backend: str
     device: torch.device
     options: Options
+    in_fp32: bool = False  # the second try at a model that 16 bits get wrong
 
     @property
     def is_tensorrt(self) -> bool:
@@ -33,17 +35,21 @@ class Target:
         """Standard TensorRT defaults to the one arrangement that it is known to run."""
         if self.options.weights != "auto":
             return self.options.weights == "baked"
-        return self.backend == "tensorrt" and not self.options.low_vram and self.options.placement != "pytorch"
+        options = self.options
+        is_cut = options.placement == "pytorch" or options.fast or options.precisions
+        return self.backend == "tensorrt" and not options.low_vram and not is_cut
 
     @property
     def rewrites(self) -> list[str]:
+        if self.in_fp32:
+            return ["full_precision"]
         wanted = () if not self.is_tensorrt else BAKED_REWRITES if self.is_baked else REWRITES
         return [name for name in wanted if name not in self.options.disable]
 
     @property
     def placement(self) -> str:
         options = self.options
-        if self.is_baked or (options.placement == "measured" and not self.has_gpu):
+        if self.is_baked or self.in_fp32 or (options.placement == "measured" and not self.has_gpu):
             return "engine"
         # Whether or not the graph is on, so that turning it on runs the very same engine.
         can_replay = options.build_static_batch and not options.build_dynamic_shape and not options.low_vram
@@ -96,4 +102,7 @@ def choose_target(options: Options, device: torch.device) -> Target:
     if backend != "onnxruntime" and needs_gpu and not has_gpu:
         cause = "the pipeline is on the CPU" if torch.cuda.is_available() else "PyTorch finds none"
         raise BackendError(f"--backend {backend} needs an NVIDIA GPU, and {cause}: try --backend onnxruntime")
+    if "fp8" in options.precisions and not (has_gpu and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY):
+        here = torch.cuda.get_device_name(device) if has_gpu else "the CPU"
+        raise OptionError(f"--fp8 needs a GPU of compute capability 8.9 or more, and this runs on {here}: try --int8")
     return Target(backend, device, options)

@@ -5,14 +5,16 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from demo_pipeline.errors import UnsupportedError
+from demo_pipeline.errors import MismatchError, UnsupportedError
 
 # Both sides round, each in its own way. fp32 leaves room for TF32, which both use on a GPU.
-TOLERANCES = {torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+QUANTIZED_TOLERANCE = 0.2
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    difference, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (actual - expected, expected))
+    dtype = torch.promote_types(expected.dtype, torch.float32)
+    difference, size = (torch.linalg.vector_norm(each, dtype=dtype) for each in (actual - expected, expected))
     return float(difference / size.clamp(min=1e-12))
 
 
@@ -31,6 +33,6 @@ def verify(actual: Iterable[Tensor], expected: Iterable[Tensor], tolerance: floa
             )
         error = relative_error(ours, theirs) if ours.dtype in TOLERANCES else float(not ours.equal(theirs))
         if not error <= tolerance:  # NaN fails too
-            raise UnsupportedError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance:.2g}")
+            raise MismatchError(f"the engine differs from PyTorch by {error:.2g}, and the limit is {tolerance:.2g}")
         worst = max(worst, error)
     return worst

@@ -17,12 +17,13 @@ TASKS = {
     "img2vid": "Make a video from an image, or continue one.",
     "txt2vid": "Make videos from text.",
 }
-NOT_QUANTISED = "quantisation is not built yet"
+SCALED_AT_EACH_CALL = "--fp8 and --int8 scale each token as it comes, and find the sensitive layers on your first call"
 OWN_FILES = "engines are built only from graphs exported here, since others cannot be checked against the checkpoint"
 NO_STREAMING = "weight streaming is not built; try --low-vram"
 REFUSED = {
-    **dict.fromkeys(["--fp8", "--int8", "--fp4", "--calibration-size", "--calibration-dataset"], NOT_QUANTISED),
-    **{f"--quantization-{setting}": NOT_QUANTISED for setting in ("level", "percentile", "alpha")},
+    "--fp4": "4-bit quantisation is not built; try --fp8",
+    **dict.fromkeys(["--calibration-size", "--calibration-dataset"], SCALED_AT_EACH_CALL),
+    **{f"--quantization-{setting}": SCALED_AT_EACH_CALL for setting in ("level", "percentile", "alpha")},
     **dict.fromkeys(["--custom-onnx-paths", "--custom-engine-paths", "--download-onnx-models"], OWN_FILES),
     **dict.fromkeys(["--ws", "--t5-ws-percentage", "--transformer-ws-percentage"], NO_STREAMING),
     "--lite": "pass --model a Stable Cascade folder that holds the lite prior and decoder",
@@ -156,6 +157,12 @@ def _engines(add: Any) -> None:
     option("--nvtx-profile", "mark each component's calls for Nsight")
 
 
+def _shortcuts(add: Any) -> None:
+    add("--fast", nargs="?", const=True, metavar="FILE", help="reuse work between steps: the preset, or tune.py's FILE")
+    add("--fp8", action="store_true", help="run the denoiser's matmuls in 8 bits; needs compute capability 8.9")
+    add("--int8", action="store_true", help="likewise, as integers")
+
+
 def _output(add: Any) -> None:
     add("--output-dir", type=Path, default=Path("output"), help="default: output")
     add("--video-format", choices=["mp4", "gif"], default="mp4")
@@ -169,5 +176,6 @@ GROUPS = {
     "input images": _images,
     "flags of one family": _families,
     "engines": _engines,
+    "speed that changes the image": _shortcuts,
     "output": _output,
 }

@@ -26,7 +26,7 @@ from demo_pipeline.cli.settings import image_settings, run_settings
 from demo_pipeline.cli.timing import Stopwatch, table
 from demo_pipeline.errors import OptionError, PipelineError, root_cause
 from demo_pipeline.options import Options
-from demo_pipeline.patch.pipeline import attach, statuses
+from demo_pipeline.patch.pipeline import OUT_OF_MEMORY, attach, statuses
 from demo_pipeline.patch.roles import roles
 
 WARM_UP_STEPS = 4
@@ -122,10 +122,8 @@ class Run:
                 latents = output.images if output else self._blank_latents()
                 with timing(self.refiner, "refiner "):
                     output = self.refiner(image=latents, strength=self._refiner_strength, **arguments)
-        except torch.OutOfMemoryError as error:
-            raise PipelineError(
-                "the GPU ran out of memory: lower --batch-size, --height or --width, or add --low-vram"
-            ) from error
+        except torch.OutOfMemoryError as error:  # of a pipeline that runs in PyTorch
+            raise PipelineError(OUT_OF_MEMORY) from error
         except ValueError as error:  # how diffusers refuses a setting
             raise PipelineError(f"{type(self.pipe).__name__}: {root_cause(error)}") from error
         return output

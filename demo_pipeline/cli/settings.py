@@ -1,6 +1,7 @@
 """What a PNG records of how it was made. Pictures get shared, so no token or folder name goes in."""
 
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def run_settings(args: Namespace, target: Target, preset: Preset, scheduler: Any
         "controlnets": [_public_name(name) for name in args.controlnet_type or ()],
         "controlnet_scales": args.controlnet_scale,
         "refiner": args.enable_refiner,
+        "fast": target.options.fast and asdict(target.options.fast),
+        "quantization": next(iter(target.options.precisions), None),
         "dtype": str(dtype).removeprefix("torch."),
         "device": target.device.type,
         "backend": "torch" if args.torch_inference else SHORT_BACKENDS[target.backend],

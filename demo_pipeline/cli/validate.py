@@ -87,6 +87,8 @@ def _check_combinations(args: Namespace) -> None:
             raise OptionError(f"{flag(name)} needs {flag(partner)}")
     if args.torch_inference and (args.build_only or args.onnx_export_only):
         raise OptionError("--torch-inference builds and exports nothing")
+    if args.torch_inference and (args.fast or args.fp8 or args.int8):
+        raise OptionError("--fast, --fp8 and --int8 need engines, and --torch-inference builds none")
     if args.input_image and (
         args.kontext_image or args.input_video or (args.control_image and args.task == "controlnet")
     ):

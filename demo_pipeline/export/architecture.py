@@ -4,9 +4,11 @@ import copy
 import enum
 import functools
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
@@ -21,6 +23,8 @@ BOOKKEEPING = (vars(nn.Module()).keys() - {"training"}) | {
     "_class_name",
     "_commit_hash",
     "_diffusers_version",
+    "_flat_weight_refs",
+    "_flat_weights",
     "_hf_peft_config_loaded",
     "_is_hf_initialized",
     "_name_or_path",
@@ -104,13 +108,15 @@ def _describe(value: Any, depth: int = 8) -> Any:
         return value
     if isinstance(value, Tensor):
         return [value.shape, tensor_digest(value)]
+    if isinstance(value, np.ndarray | np.generic):
+        return [value.shape, str(value.dtype), digest(value.tobytes())]
     if isinstance(value, type):
         return _describe_class(value)  # type: ignore[arg-type]
     if isinstance(value, nn.Module | types.ModuleType) or not depth:
         return type(value).__name__
     if isinstance(value, dict):
         return {str(name): describe(item) for name, item in value.items() if name not in BOOKKEEPING}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return [describe(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))

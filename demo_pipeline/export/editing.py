@@ -1,18 +1,23 @@
 """Small tools for reading and editing ONNX graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from demo_pipeline.export.trace import WEIGHT_PREFIX
-
+WEIGHT_PREFIX = "weights."
 # Operations that a kernel outside TensorRT can run. Each is either cut out or lowered to standard ONNX.
 DOMAIN = "demo_pipeline"
 # Marks, in `Value.meta`.
 CHANNELS_LAST = "channels_last"
 PARAMETERS = "parameters"
+QUANTIZED = "quantized"
+# In `Node.meta`: the operation of the model that the node is a part of.
+ORIGIN = "origin"
+# In `Node.metadata_props`: the PyTorch module that the node came from.
+MODULE = "module"
 
 
 class Before:
@@ -24,8 +29,9 @@ class Before:
 
     def __getattr__(self, op_type: str) -> Any:
         def add(*inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
-            values = [value if isinstance(value, ir.Value) else self.constant(value) for value in inputs]
-            node = ir.node(op_type, values, attributes, domain=domain)
+            values = [value if isinstance(value, ir.Value | None) else self.constant(value) for value in inputs]
+            node = ir.node(op_type, values, attributes, domain=domain, metadata_props=dict(self.anchor.metadata_props))
+            node.meta.update(self.anchor.meta)
             self.graph.insert_before(self.anchor, node)
             return node.outputs[0]
 
@@ -54,6 +60,23 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 def dims(value: ir.Value) -> list[Any]:
     return list(value.shape or ())
+
+
+def constant(value: ir.Value) -> Any:
+    """As Python numbers; None if it is not known."""
+    return None if value.const_value is None else value.const_value.numpy().tolist()
+
+
+def ancestors(values: Iterable[ir.Value], excluded: Collection[ir.Node | None]) -> set[ir.Node]:
+    """The nodes that lead to `values`, as far back as the excluded ones."""
+    found: set[ir.Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in excluded and node not in found:
+            found.add(node)
+            pending += inputs(node)
+    return found
 
 
 def made_by(value: ir.Value, op_type: str, perm: Sequence[int] | None = None) -> list[ir.Value]:
@@ -89,4 +112,4 @@ def compute_in_fp32(node: ir.Node) -> None:
 
 
 def sweep(model: ir.Model) -> None:
-    ir.passes.common.RemoveUnusedNodesPass()(model)
+    RemoveUnusedNodesPass()(model)

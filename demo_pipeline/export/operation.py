@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import CHANNELS_LAST, DOMAIN, attributes, inputs, parameters
-from demo_pipeline.export.rewrites import LOWERINGS
+from demo_pipeline.export.editing import CHANNELS_LAST, DOMAIN, attributes, inputs, nodes, parameters, sweep
+from demo_pipeline.export.rewrites import ENGINE, LOWERINGS
 from demo_pipeline.export.segment import IR_VERSION, Segment, Shape, shape_at, torch_dtype
 
 UNTIMED = {"epsilon", "scale", "offsets", "widths"}  # these cost nothing, or follow from the shapes
+FUSING = {"Add", "Sub", "Mul", "Div", "Gelu", "Sigmoid", "Relu", "Cast"}  # an engine does these as it writes a result
 
 
 class Operand(NamedTuple):
     shape: Shape
     dtype: str
     channels_last: bool
+    is_weight: bool
 
 
 class Operation:
@@ -23,9 +25,16 @@ class Operation:
         self._node, self._symbols, self._finish = node, symbols, finish
         self.kind, self.attributes = node.op_type, attributes(node)
         self.operands = [
-            Operand(shape_at(value, symbols), torch_dtype(value), bool(value.meta.get(CHANNELS_LAST)))
+            Operand(
+                shape_at(value, symbols),
+                torch_dtype(value),
+                bool(value.meta.get(CHANNELS_LAST)),
+                bool(parameters(value)),
+            )
             for value in inputs(node)
         ]
+        self.forms = list(LOWERINGS[self.kind])
+        self.could_fuse = any(reader.op_type in FUSING for reader in node.outputs[0].consumers())
         shapes = ", ".join("x".join(map(str, operand.shape)) for operand in self.operands)
         settings = "".join(f", {name} {value}" for name, value in self.attributes.items() if name not in UNTIMED)
         self.description = f"{self.kind} of {self.operands[0].dtype} {shapes}{settings}"
@@ -36,7 +45,7 @@ class Operation:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Operation) and (self.description, self.operands) == (other.description, other.operands)
 
-    def alone(self) -> Segment:
+    def alone(self, form: str) -> Segment:
         """As an engine would run it, with the layouts that a kernel would get."""
         node = self._node
         copy = ir.node(self.kind, [ir.Value() for _ in node.inputs], node.attributes, domain=DOMAIN)
@@ -46,6 +55,9 @@ class Operation:
             port.meta[CHANNELS_LAST] = like.meta.get(CHANNELS_LAST)
         graph = ir.Graph(inputs(copy), copy.outputs, nodes=[copy])
         model = ir.Model(graph, ir_version=IR_VERSION)
-        LOWERINGS[self.kind](copy)
+        LOWERINGS[self.kind][form](copy)
+        sweep(model)
+        for part in nodes(model, domain=DOMAIN):
+            LOWERINGS[part.op_type][ENGINE](part)
         self._finish(model)
         return Segment(model, list(graph), graph.inputs, graph.outputs, keep_names=False)

@@ -1,16 +1,45 @@
 """Cuts a graph around the nodes that run outside the engine. Identical segments come out as one."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
-from demo_pipeline.export.editing import CHANNELS_LAST, Before, attributes, dims, inputs, parameters
+from demo_pipeline.export.editing import (
+    CHANNELS_LAST,
+    ORIGIN,
+    QUANTIZED,
+    Before,
+    ancestors,
+    attributes,
+    dims,
+    inputs,
+    parameters,
+)
 from demo_pipeline.export.segment import Segment, torch_dtype
-from demo_pipeline.runtime.program import Program, Step, Weight
+from demo_pipeline.export.work import OTHER, Origin
+from demo_pipeline.runtime.program import KEPT_PREFIX, Program, Step, Weight
+
+UNKNOWN = Origin("", OTHER)
 
 
-def partition(model: ir.Model, cuts: Mapping[ir.Node, str]) -> tuple[Program, dict[str, Segment]]:
+class Partition(NamedTuple):
+    program: Program
+    segments: dict[str, Segment]
+    origins: list[list[Origin]]  # of each step's nodes
+
+
+class Stage(NamedTuple):
+    """A segment, and the kernel that follows it."""
+
+    members: list[ir.Node]
+    wanted: list[ir.Value]
+    cut: ir.Node | None
+
+
+def partition(model: ir.Model, cuts: Mapping[ir.Node, str]) -> Partition:
     """`cuts` names the kernel for each node to cut out. Every other node runs in the last segment that it can."""
     for node in cuts:  # a kernel takes tensors, so a plan has to write out the constants among them
         for slot, value in enumerate(inputs(node)):
@@ -18,64 +47,77 @@ def partition(model: ir.Model, cuts: Mapping[ir.Node, str]) -> tuple[Program, di
                 copy = Before(node).Identity(value)
                 copy.type, copy.shape = value.type, value.shape
                 node.replace_input_with(slot, copy)
-    ir.passes.common.NameFixPass()(model)
+    NameFixPass()(model)
     graph = model.graph
-    order = {node: index for index, node in enumerate(graph)}
     # Constants and shape arithmetic are repeated wherever needed: TensorRT wants them inside each plan.
     repeated: set[ir.Node] = set()
     for node in graph:
         if node.op_type == "Shape" or all(_is_constant(value, repeated) for value in inputs(node)):
             repeated.add(node)
 
-    done: set[ir.Node] = set()
-    stages: list[tuple[list[ir.Node], list[ir.Value], ir.Node | None]] = []
-    cut: ir.Node | None
-    for cut in [*sorted(cuts, key=order.__getitem__), None]:
-        wanted = inputs(cut) if cut else list(graph.outputs)
-        members = sorted(_ancestors(wanted, done), key=order.__getitem__)
-        stages.append((members, wanted, cut))
-        done |= (set(members) - repeated) | ({cut} if cut else set())
-
-    reads = [_reads(members) for members, _, _ in stages]
-    crossing = {*itertools.chain(*reads), *itertools.chain(*(wanted for _, wanted, _ in stages))}
-    steps: list[Step] = []
+    stages = list(_stages(graph, cuts, repeated))
+    reads = [_reads(stage.members) for stage in stages]
+    crossing = {*itertools.chain(*reads), *itertools.chain(*(stage.wanted for stage in stages))}
+    steps: list[tuple[Step, list[ir.Node]]] = []
     segments: dict[str, Segment] = {}
     for (members, wanted, cut), taken in zip(stages, reads, strict=True):
         made = [
             value for node in members for value in node.outputs if value in (wanted if node in repeated else crossing)
         ]
         if made:
-            segment = Segment(model, members, taken, made, keep_names=not cuts)
+            segment = Segment(model, members, taken, made, keep_names=len(stages) == 1)
             segments.setdefault(segment.name, segment)
-            steps.append(Step(_names(taken), _names(made), plan=segment.name))
+            steps.append((Step(_names(taken), _names(made), plan=segment.name), members))
         if cut:
-            steps.append(Step(_names(wanted), _names(cut.outputs), kernel=cuts[cut], attributes=attributes(cut)))
+            kernel = Step(_names(wanted), _names(cut.outputs), kernel=cuts[cut], attributes=attributes(cut))
+            steps.append((kernel, [cut]))
+    program = _program([value for value in graph.inputs if value in crossing], [step for step, _ in steps], graph)
+    return Partition(program, segments, [[node.meta.get(ORIGIN) or UNKNOWN for node in each] for _, each in steps])
 
-    used = [value for value in graph.inputs if value in crossing]
+
+def _stages(graph: ir.Graph, cuts: Mapping[ir.Node, str], repeated: set[ir.Node]) -> Iterator[Stage]:
+    order = {node: index for index, node in enumerate(graph)}
+    done: set[ir.Node] = set()
+
+    def stage(wanted: list[ir.Value], cut: ir.Node | None = None) -> Stage:
+        members = sorted(ancestors(wanted, done), key=order.__getitem__)
+        done.update(set(members) - repeated, [cut] if cut else [])
+        return Stage(members, wanted, cut)
+
+    for goal in _goals(graph, repeated):
+        for cut in sorted(ancestors(goal, done) & cuts.keys(), key=order.__getitem__):
+            yield stage(inputs(cut), cut)
+        yield stage(goal)
+
+
+def _goals(graph: ir.Graph, repeated: set[ir.Node]) -> list[list[ir.Value]]:
+    """What only leads to the kept values gets segments of its own, so that a run can leave them out."""
+    kept = [value for value in graph.outputs if str(value.name).startswith(KEPT_PREFIX)]
+    if not kept:
+        return [list(graph.outputs)]
+    results = [value for value in graph.outputs if value not in kept]
+    outer = ancestors(results, {value.producer() for value in kept}) - repeated
+    inner = ancestors(kept, outer)
+    entering = [value for value in _reads([node for node in graph if node in inner]) if value.producer() in outer]
+    return [entering, kept, results]
+
+
+def _program(used: list[ir.Value], steps: list[Step], graph: ir.Graph) -> Program:
     feed = {str(value.name): value for value in used if not parameters(value)}
     dtypes = {name: torch_dtype(value) for name, value in feed.items()}
     shapes = {name: [size if isinstance(size, int) else None for size in dims(value)] for name, value in feed.items()}
     weights = {
-        str(value.name): Weight(parameters(value), torch_dtype(value), bool(value.meta.get(CHANNELS_LAST)))
+        str(value.name): Weight(
+            parameters(value), torch_dtype(value), bool(value.meta.get(CHANNELS_LAST)), value.meta.get(QUANTIZED)
+        )
         for value in used
         if parameters(value)
     }
-    return Program(dtypes, shapes, weights, steps, _names(graph.outputs)), segments
+    return Program(dtypes, shapes, weights, steps, _names(graph.outputs))
 
 
 def _is_constant(value: ir.Value, repeated: set[ir.Node]) -> bool:
     return value.is_initializer() or value.producer() in repeated
-
-
-def _ancestors(values: Sequence[ir.Value], done: set[ir.Node]) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node not in done and node not in found:
-            found.add(node)
-            pending += inputs(node)
-    return found
 
 
 def _reads(members: list[ir.Node]) -> list[ir.Value]:

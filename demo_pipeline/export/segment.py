@@ -13,6 +13,7 @@ from demo_pipeline.export.editing import CHANNELS_LAST, dims, parameters
 from demo_pipeline.files import digest
 
 IR_VERSION = 10
+NODE_PREFIX = "node"  # then its number, by which a profile finds it again
 Shape = tuple[int, ...]
 
 
@@ -31,13 +32,15 @@ class Segment:
         for index, value in enumerate(taken):
             copies[value] = _port(ir.Value(), value, str(value.name) if keep_names else f"in{index}")
             graph.inputs.append(copies[value])
-        for node in members:
+        for number, node in enumerate(members):
             for constant in node.inputs:
                 if constant is not None and constant not in copies:
                     copies[constant] = ir.Value(name=f"constant{len(copies)}", const_value=_unnamed(constant))
                     graph.register_initializer(copies[constant])
             operands = [None if value is None else copies[value] for value in node.inputs]
-            graph.append(copy := ir.node(node.op_type, operands, node.attributes, num_outputs=len(node.outputs)))
+            copy = ir.node(node.op_type, operands, node.attributes, num_outputs=len(node.outputs))
+            copy.name = f"{NODE_PREFIX}{number}"
+            graph.append(copy)
             copies.update(zip(node.outputs, copy.outputs, strict=True))
         for index, value in enumerate(made):
             graph.outputs.append(_port(copies[value], value, str(value.name) if keep_names else f"out{index}"))

@@ -35,7 +35,7 @@ RULES = [
 ]
 
 
-def simplify(model: ir.Model) -> None:
+def fold(model: ir.Model) -> None:
     optimizer.fold_constants(model, onnx_shape_inference=True)
     ir.passes.Sequential(
         passes.RemoveUnusedNodesPass(),
@@ -43,8 +43,14 @@ def simplify(model: ir.Model) -> None:
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.DeduplicateInitializersPass(),
+    )(model)
+
+
+def deduplicate(model: ir.Model) -> None:
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.IdentityEliminationPass(),
         passes.CommonSubexpressionEliminationPass(),
         passes.OutputFixPass(),
         passes.NameFixPass(),
-        passes.ClearMetadataAndDocStringPass(),  # stack traces hold the user's paths
     )(model)

@@ -1,7 +1,9 @@
 """Exports a recorded call to an ONNX graph whose weights are inputs. Needs no GPU and reads no weight."""
 
+import ast
 import contextlib
 import gc
+import itertools
 import logging
 import threading
 import warnings
@@ -14,34 +16,39 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
 from demo_pipeline.errors import UnsupportedError, root_cause
+from demo_pipeline.export import repeats, simplify
 from demo_pipeline.export.architecture import base_tensors, skeleton
 from demo_pipeline.export.call import Call, Result
+from demo_pipeline.export.editing import MODULE, WEIGHT_PREFIX
 from demo_pipeline.export.shapes import Shapes
-from demo_pipeline.export.simplify import simplify
+
+logger = logging.getLogger(__name__)
 
 # The first with attention, group norm and RMS norm as single nodes, which the rewrites then need not search for.
 OPSET = 23
-WEIGHT_PREFIX = "weights."
 
 _tracer_lock = threading.Lock()  # torch.export patches global state
 
 
 def trace(module: nn.Module, method: str, call: Call, shapes: Shapes) -> bytes:
     failure: Exception | None = None
-    for example in shapes.examples():
+    for example, shares_blocks in itertools.product(shapes.examples(), (True, False)):
         try:
             with _tracer_lock, _quiet(), _without_collector(), torch.no_grad():
-                return ir.to_proto(_export(module, method, call, shapes, example)).SerializeToString()
+                hollow = skeleton(module)
+                if shares_blocks:
+                    repeats.mark(hollow)
+                return ir.to_proto(_export(hollow, method, call, shapes, example)).SerializeToString()
         except Exception as error:  # a tracer raises whatever the model's code does
+            logger.debug("a trace failed: %s", root_cause(error))
             failure = error
     assert failure
     raise UnsupportedError(f"export failed: {root_cause(failure)}") from failure
 
 
 def _export(
-    module: nn.Module, method: str, call: Call, shapes: Shapes, example: dict[str, tuple[int, ...]]
+    hollow: nn.Module, method: str, call: Call, shapes: Shapes, example: dict[str, tuple[int, ...]]
 ) -> ir.Model:
-    hollow = skeleton(module)
     output_names: list[str] = []
 
     class Flat(nn.Module):
@@ -60,6 +67,7 @@ def _export(
     program = torch.export.export(Flat(), inputs, dynamic_shapes=(dynamic,) if shapes.ranges else None, strict=False)
     if any(map(_is_random, program.graph.nodes)):
         raise UnsupportedError("it draws random numbers")
+    _drop_unread_parameters(program)
     exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
     assert exported
     graph = exported.model.graph
@@ -71,9 +79,36 @@ def _export(
         if (weight := graph.initializers.pop(WEIGHT_PREFIX + name, None)) is not None:
             weight.const_value = None
             graph.inputs.append(weight)
-    simplify(exported.model)
-    ir.convenience.rename_values(list(graph.outputs), output_names)
+    simplify.fold(exported.model)
+    _keep_only_module_names(graph)
+    repeats.expand(exported.model)
+    simplify.deduplicate(exported.model)
+    # An input that is also an output has been renamed.
+    ir.convenience.rename_values([*graph.inputs[: len(inputs)], *graph.outputs], [*call.tensors, *output_names])
     return exported.model
+
+
+def _drop_unread_parameters(program: torch.export.ExportedProgram) -> None:
+    """Those of repeated blocks. The next stage takes time in the square of their number."""
+    signature = program.graph_signature
+    owners, placeholders = signature.inputs_to_parameters, program.graph.find_nodes(op="placeholder")
+    unread = {node.name: node for node in placeholders if node.name in owners and not node.users}
+    signature.input_specs[:] = [spec for spec in signature.input_specs if spec.arg.name not in unread]
+    for name, node in unread.items():
+        program.graph.erase_node(node)
+        del program.state_dict[owners[name]]
+    program.graph_module.recompile()
+
+
+def _keep_only_module_names(graph: ir.Graph) -> None:
+    """The exporter's other notes hold stack traces, and so the user's paths."""
+    scopes = [ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")) for node in graph]
+    annotated: list[Any] = [graph, *graph.inputs, *graph.outputs, *graph.initializers.values(), *graph.all_nodes()]
+    for each in annotated:
+        each.metadata_props.clear()
+    for node, names in zip(graph, scopes, strict=True):
+        modules = [name.removeprefix(WEIGHT_PREFIX) for name in names if name.startswith(WEIGHT_PREFIX)]
+        node.metadata_props[MODULE] = modules[-1] if modules else ""
 
 
 def _is_random(node: torch.fx.Node) -> bool:
@@ -83,7 +118,7 @@ def _is_random(node: torch.fx.Node) -> bool:
     arguments: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     if "dropout_p" in names:
         return bool(arguments.get("dropout_p"))
-    return bool(arguments.get("train", True) and arguments.get("p", True))
+    return bool(arguments.get("train", True) and arguments.get("p", arguments.get("dropout", True)))
 
 
 def blank_result(module: nn.Module, method: str, call: Call) -> Any:

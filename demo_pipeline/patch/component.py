@@ -17,9 +17,11 @@ from demo_pipeline.export.call import Call
 from demo_pipeline.options import Options
 from demo_pipeline.patch import lora, request
 from demo_pipeline.patch.methods import Patch
+from demo_pipeline.patch.reference import Reference
 from demo_pipeline.patch.roles import Role
 from demo_pipeline.patch.router import Router
 from demo_pipeline.patch.state import State
+from demo_pipeline.runtime.cuda import Lane
 from demo_pipeline.runtime.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -86,28 +88,35 @@ class Component:
 
     def _run_engine(self, bound: inspect.BoundArguments) -> Any:
         state = self._current_state()
-        given = bound.args, bound.kwargs
+        given = inspect.BoundArguments(bound.signature, dict(bound.arguments))
         scale = lora.take_scale(bound)
-        call = self._record(bound, state)
+        call, scope = self._record(bound, state), request.current.get()
         with torch.inference_mode(False), torch.no_grad():
-            scope = request.current.get()
             weights = state.weights(scale, scope)
             if scope and self.options.only_prepares:
                 return self.router.prepare(state, weights, call)
-            route = self.router.find(state, weights, call)
+            route = self.router.find(state, call)
             if route is None:
+                if self.role.method == "decode":  # its run in PyTorch is the peak of the whole request
+                    Lane.make_room(state.device)
                 torch.cuda.empty_cache()  # what earlier builds left in the allocator
-                expected = self._run_pytorch(*given)
+                expected = self._run_pytorch(given.args, given.kwargs)
                 # Some modules set attributes when they first run.
                 state = self._current_state()
                 weights = state.weights(scale, scope)
                 try:
-                    route = self.router.add(state, weights, call, expected)
+                    reference = Reference(self.module, self.role.method, self.patch.original, call, expected)
+                    route = self.router.add(state, weights, call, reference)
                 except UnsupportedError as error:  # running it again could draw other random numbers
                     self._note_fallback(str(error))
                     return expected
-            state.bind(route.engine, weights)
-            outputs = route.engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
+            state.bind(engine := route.engine, weights)
+
+            def infer(kept: dict[str, Tensor]) -> dict[str, Tensor]:
+                return engine.run(call.tensors | kept, use_cuda_graph=self.options.use_cuda_graph)
+
+            reuse = scope.reuse if scope and engine.kept else None
+            outputs = reuse.run(route, engine.kept, infer) if reuse else infer({})
         status = self.status
         status.runs_on, status.reason = route.engine.backend, None
         status.engine, status.error = route.engine, route.error
@@ -119,7 +128,7 @@ class Component:
             previous = self._state
             self._forget()
             with torch.inference_mode(False):
-                self._state = State(self.module, previous)
+                self._state = State(self.module, self.options, previous)
         if self._state.obstacle:
             raise UnsupportedError(self._state.obstacle)
         return self._state

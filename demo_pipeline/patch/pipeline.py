@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +14,20 @@ from diffusers import DiffusionPipeline
 from diffusers.image_processor import VaeImageProcessor
 from torch import nn
 
+from demo_pipeline.build.compilers import compilers
 from demo_pipeline.build.target import choose_device, choose_target, indexed
-from demo_pipeline.errors import OptionError
+from demo_pipeline.errors import OptionError, PipelineError
 from demo_pipeline.options import Options
 from demo_pipeline.patch import host, request
 from demo_pipeline.patch.component import Component, Status
 from demo_pipeline.patch.methods import find_patch
 from demo_pipeline.patch.prompts import warn_of_dropped_text
+from demo_pipeline.patch.reuse import Reuse
 from demo_pipeline.patch.roles import roles
 
 logger = logging.getLogger(__name__)
+
+OUT_OF_MEMORY = "the GPU ran out of memory: lower --batch-size, --height or --width, or add --low-vram"
 
 
 def attach(pipe: Any, options: Options) -> None:
@@ -83,9 +88,12 @@ def _accelerated_class(plain: Any, options: Options) -> type:
 
     @functools.wraps(plain.__call__)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind_partial(pipe, *args, **kwargs)
+        if options.fast and options.fast.steps < 1:
+            _take_fewer_steps(bound, options.fast.steps)
         with lock, _request(pipe, options):
-            warn_of_dropped_text(pipe, signature.bind_partial(pipe, *args, **kwargs))
-            result = plain.__call__(pipe, *args, **kwargs)
+            warn_of_dropped_text(pipe, bound)
+            result = plain.__call__(*bound.args, **bound.kwargs)
         return None if options.only_prepares else result
 
     def execution_device(pipe: Any) -> torch.device:
@@ -101,16 +109,38 @@ def _accelerated_class(plain: Any, options: Options) -> type:
     return type(plain.__name__, (plain,), members)
 
 
+def _take_fewer_steps(bound: inspect.BoundArguments, share: float) -> None:
+    for name, parameter in bound.signature.parameters.items():
+        if name.endswith("num_inference_steps") and isinstance(
+            count := bound.arguments.get(name, parameter.default), int
+        ):
+            bound.arguments[name] = max(1, round(count * share))
+
+
 @contextlib.contextmanager
 def _request(pipe: Any, options: Options) -> Iterator[None]:
     has_denoiser = any(component.role.is_denoiser for component in _components(pipe, options))
     scope, processor = request.Request(), getattr(pipe, "image_processor", None)
     with contextlib.ExitStack() as stack:
         stack.callback(request.current.reset, request.current.set(scope))
-        if has_denoiser and hasattr(pipe, "scheduler") and "host_timesteps" not in options.disable:
-            stack.callback(host.keep_timesteps_on_host(pipe.scheduler).remove)
+        if not options.low_vram:  # the compilers take some of the GPU's memory
+            stack.enter_context(compilers())
+        if has_denoiser and hasattr(pipe, "scheduler"):
+            if "host_timesteps" not in options.disable:
+                stack.callback(host.keep_timesteps_on_host(pipe.scheduler).remove)
+            if "async_scheduler" not in options.disable:
+                for patch in host.step_without_waiting(pipe.scheduler):
+                    stack.callback(patch.remove)
+            if options.reuse is not None:
+                scope.reuse = Reuse(pipe, options.fast)
+                stack.callback(scope.reuse.count_steps().remove)
+                stack.callback(setattr, scope, "reuse", None)  # components remember their last request
         if type(processor) is VaeImageProcessor and "device_pixels" not in options.disable:
             stack.callback(host.convert_pixels_on_device(processor).remove)
-        yield
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # which would hold the tensors for as long as the error lives
+            raise PipelineError(OUT_OF_MEMORY) from error
     if not options.only_prepares:
         scope.check_finite()

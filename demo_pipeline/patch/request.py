@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from demo_pipeline.errors import PipelineError
+from demo_pipeline.patch.reuse import Reuse
 
 
 @dataclass(eq=False)
 class Request:
     sums: list[tuple[str, Tensor]] = field(default_factory=list)
+    reuse: Reuse | None = None
 
     def note(self, component: str, result: object) -> None:
         """A sum is finite only if its terms are, and taking one waits for nothing."""

@@ -17,6 +17,11 @@ class Role:
     pixels: int  # that one row of its first argument stands for; 0 if that has a fixed size
     is_denoiser: bool
 
+    @property
+    def takes_shortcuts(self) -> bool:
+        """The others run once an image, so there is little to save. A plain module takes them if it is asked to."""
+        return self.is_denoiser or self.name == "module"
+
 
 def roles(pipe: Any) -> Iterator[tuple[str, nn.Module, Role]]:
     """Each heavy method, with the pipeline's attribute for its module."""

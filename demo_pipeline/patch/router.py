@@ -1,9 +1,10 @@
 """Finds, builds and proves the engine for each kind of call that a component receives."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,15 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from demo_pipeline.build.builder import Job
-from demo_pipeline.build.target import choose_target
-from demo_pipeline.build.verify import tolerance_of, verify
-from demo_pipeline.errors import BackendError, UnsupportedError
+from demo_pipeline.build.cache import Entry
+from demo_pipeline.build.calibration import quantizable
+from demo_pipeline.build.verify import QUANTIZED_TOLERANCE, tolerance_of, verify
+from demo_pipeline.errors import BackendError, MismatchError, UnsupportedError
 from demo_pipeline.export.call import Call, Result
+from demo_pipeline.export.graph import Shortcuts
 from demo_pipeline.export.shapes import infer_shapes
 from demo_pipeline.export.trace import blank_result
+from demo_pipeline.files import digest
 from demo_pipeline.options import Options
+from demo_pipeline.patch.reference import Reference
 from demo_pipeline.patch.roles import Role
-from demo_pipeline.patch.state import State
+from demo_pipeline.patch.state import State, fingerprint
 from demo_pipeline.recent import Recent
 from demo_pipeline.runtime.engine import Engine
 
@@ -27,7 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     engine: Engine
     result: Result
@@ -40,61 +45,85 @@ class Router:
         self._routes: Recent[Hashable, Route | str] = Recent()  # a string is the reason for having none
         self._blanks: Recent[Hashable, Any] = Recent()
         self._engines: weakref.WeakValueDictionary[tuple[Path, torch.device], Engine] = weakref.WeakValueDictionary()
-        self._sums: tuple[object, Hashable] = (None, None)
 
-    def find(self, state: State, weights: dict[str, Tensor], call: Call) -> Route | None:
-        route = self._routes.get(self._key(state, weights, call))
+    def find(self, state: State, call: Call) -> Route | None:
+        route = self._routes.get(self._key(state, call))
         if isinstance(route, str):
             raise UnsupportedError(route)
         return route
 
-    def add(self, state: State, weights: dict[str, Tensor], call: Call, expected: Any) -> Route:
-        """Take the first engine that gives `expected`, PyTorch's result for this very call."""
-        result = Result(expected)
-        references = result.tensors(expected)
-        if not all(tensor.isfinite().all() for tensor in references.values()):
-            raise UnsupportedError("PyTorch's own result is not finite, so no engine can be checked against it")
-
-        def prove(job: Job) -> Route:
-            engine = self._load(job, state.device)
-            state.bind(engine, weights)
-            torch.cuda.empty_cache()  # so that PyTorch's scratch and the weights' old layout do not add to the engine's
-            outputs = engine.infer(call.tensors, use_cuda_graph=self.options.use_cuda_graph)
-            limit = tolerance_of({tensor.dtype for tensor in weights.values()})
-            return Route(engine, result, verify([outputs[name] for name in references], references.values(), limit))
-
-        key = self._key(state, weights, call)
+    def add(self, state: State, weights: dict[str, Tensor], call: Call, reference: Reference) -> Route:
+        """Take the first engine that gives PyTorch's result for this very call."""
+        key, job = self._key(state, call), self._job(state, weights, call, reference)
+        prove = functools.partial(self._prove, state, reference)
         try:
-            route = self._first_success(prove, state, weights, call)
+            try:
+                if reference.overflowed:
+                    raise MismatchError("it overflows fp16 in PyTorch too")
+                route = self._first_success(prove, job)
+            except MismatchError as error:
+                if all(weight.dtype.itemsize != 2 for weight in weights.values()):
+                    raise
+                logger.warning("%s: %s; trying an engine that computes in fp32", job.name, error)
+                route = self._first_success(prove, job.in_fp32())
         except UnsupportedError as error:
             self._routes.put(key, str(error))
             raise
         self._routes.put(key, route)
         return route
 
+    def _prove(self, state: State, reference: Reference, job: Job) -> Route:
+        engine = self._load(job, state.device)
+        state.bind(engine, job.weights)
+        torch.cuda.empty_cache()  # so that PyTorch's scratch and the weights' old layout do not add to the engine's
+        is_new, trials = "error" not in engine.manifest, [(job.call.tensors, reference.outputs)]
+        # Every shape is checked when it is first seen. This one vouches for the range, to those who use `Engine`.
+        if is_new and not state.adapters.names and (odd := reference.at_odd_size(job.shapes)):
+            trials.insert(0, odd)
+        limit = (
+            QUANTIZED_TOLERANCE
+            if job.shortcuts.precision
+            else tolerance_of({each.dtype for each in job.weights.values()})
+        )
+        errors = []
+        for feed, expected in trials:
+            outputs = engine.run(feed, use_cuda_graph=self.options.use_cuda_graph)
+            errors.append(verify([outputs[name] for name in expected], expected.values(), limit))
+        if is_new:
+            job.record_error(engine.manifest.setdefault("error", max(errors)))
+        return Route(engine, reference.result, errors[-1])
+
     def prepare(self, state: State, weights: dict[str, Tensor], call: Call) -> Any:
         """Export or build, run nothing, and return zeros."""
         key = state.identity, call.key
         if self._blanks.get(key) is None:
-            self._first_success(Job.export if self.options.onnx_export_only else Job.build, state, weights, call)
+            job = self._job(state, weights, call)
+            self._first_success(Job.export if self.options.onnx_export_only else Job.build, job)
             self._blanks.put(key, blank_result(self.module, self.role.method, call))
         return self._blanks.get(key)
 
-    def _key(self, state: State, weights: dict[str, Tensor], call: Call) -> Hashable:
-        if state.merged_for is not self._sums[0]:
-            # A baked plan keeps the weights that it was built with, so an edit has to be noticed.
-            is_baked = choose_target(self.options, state.device).is_baked
-            self._sums = state.merged_for, _fingerprint(weights) if is_baked else None
-        return state.identity, self._sums[1], call.key
+    def _key(self, state: State, call: Call) -> Hashable:
+        return state.identity, state.edition, call.key
 
-    def _first_success(self, attempt: Callable[[Job], T], state: State, weights: dict[str, Tensor], call: Call) -> T:
-        role, target = self.role, choose_target(self.options, state.device)
-        shapes = infer_shapes(call.tensors, self.options, role.pixels, role.is_denoiser)
-        widest = Job(role.name, self.module, role.method, state.architecture, weights, call, shapes, target)
+    def _job(self, state: State, weights: dict[str, Tensor], call: Call, reference: Reference | None = None) -> Job:
+        role, options = self.role, self.options
+        shapes = infer_shapes(call.tensors, options, role.pixels, role.is_denoiser)
+        job = Job(role.name, self.module, role.method, state.architecture, weights, call, shapes, state.target)
+        if not role.takes_shortcuts:
+            return job
+        if not (options.precisions and reference):
+            return replace(job, shortcuts=Shortcuts(options.reuse))
+        [precision] = options.precisions
+        key = {"architecture": state.architecture, "precision": precision, "weights": digest(fingerprint(weights))}
+        entry = Entry(Path(options.engine_dir), f"{role.name}_calibration", key)
+        layers = quantizable(entry, self.module, precision, lambda: reference.run(call.tensors))
+        return replace(job, shortcuts=Shortcuts(options.reuse, precision, layers))
+
+    def _first_success(self, attempt: Callable[[Job], T], widest: Job) -> T:
         failure = None
         for job in widest.alternatives():
             if failure:
-                logger.info("%s: %s; trying another engine", role.name, failure)
+                logger.info("%s: %s; trying another engine", job.name, failure)
             try:
                 return attempt(job)
             except UnsupportedError as error:
@@ -110,8 +139,3 @@ class Router:
             if job.target.device == device:
                 raise
             raise UnsupportedError(f"a plan that was built with no GPU does not suit this one: {error}") from error
-
-
-def _fingerprint(weights: dict[str, Tensor]) -> Hashable:
-    """Far cheaper than the cache's hash, which needs the weights on the host."""
-    return tuple(torch.stack([tensor.sum(dtype=torch.float32) for tensor in weights.values()]).tolist())

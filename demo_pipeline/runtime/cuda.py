@@ -1,6 +1,7 @@
 """The stream that engines run on, and CUDA graphs captured from it."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,6 +23,15 @@ def call(function: str, *arguments: object) -> Any:
     return next(iter(results), None)
 
 
+@functools.cache
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """CUDA cannot capture the default stream, and PyTorch may hand one of its own to another thread as well."""
+    from cuda.bindings.runtime import cudaStreamNonBlocking
+
+    call("cudaSetDevice", device.index)
+    return torch.cuda.get_stream_from_external(int(call("cudaStreamCreateWithFlags", cudaStreamNonBlocking)), device)
+
+
 class Lane:
     """One stream and one memory pool for all the engines on a GPU: they take turns, so they can share scratch."""
 
@@ -30,49 +40,82 @@ class Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()
-        # TensorRT waits for the GPU on the default stream, and CUDA cannot capture that stream.
-        self.stream = torch.cuda.Stream(device)
+        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         with torch.cuda.device(device):
+            self.stream = _own_stream(device)
             self.pool = torch.cuda.MemPool()
+            self._event = torch.cuda.Event()
+            self._event.record(self.stream)  # which creates it
+        self._done = self._event.cuda_event
 
     @classmethod
     def on(cls, device: torch.device) -> "Lane":
         return cls._lanes.get(device) or cls._lanes.setdefault(device, cls(device))
 
+    @classmethod
+    def make_room(cls, device: torch.device) -> None:
+        """Give back the graphs' scratch memory. Each is captured again when it is next needed."""
+        if lane := cls._lanes.get(device):
+            with lane.lock, torch.cuda.device(device):
+                lane._event.synchronize()
+                for graph in lane.graphs:
+                    graph.drop()
+                lane.pool = torch.cuda.MemPool()
+
+    @contextlib.contextmanager
+    def turn(self, stream: Any) -> Iterator[int]:
+        """Run the body on `stream` (None for the current one), after the lane's earlier work. Never blocks."""
+        if stream is not None and not isinstance(stream, torch.cuda.Stream):
+            stream = torch.cuda.get_stream_from_external(int(stream), self.device)
+        with self.lock, torch.cuda.device(self.device) if stream is None else torch.cuda.stream(stream):
+            handle = torch._C._cuda_getCurrentRawStream(self.device.index)  # current_stream builds an object each time
+            call("cudaStreamWaitEvent", handle, self._done, 0)
+            try:
+                yield handle
+            finally:
+                call("cudaEventRecord", self._done, handle)
+
     @contextlib.contextmanager
     def after(self, stream: Any) -> Iterator[None]:
-        """Order the body after the work on `stream`, and that stream's later work after the body. Never blocks."""
-        if stream is None:
-            stream = torch.cuda.current_stream(self.device)
-        elif not isinstance(stream, torch.cuda.Stream):
-            stream = torch.cuda.get_stream_from_external(int(stream), self.device)
-        with self.lock, torch.cuda.stream(self.stream):
-            self.stream.wait_stream(stream)
+        """As `turn`, with the body on the lane's own stream."""
+        with self.turn(stream):
+            caller = torch.cuda.current_stream()
+            self.stream.wait_stream(caller)
             try:
-                yield
+                with torch.cuda.stream(self.stream):
+                    yield
             finally:
-                stream.wait_stream(self.stream)
+                caller.wait_stream(self.stream)
 
 
 class Graph:
     """A function of fixed input buffers. The first call warms it up, the second captures it, and later ones replay."""
 
     def __init__(self, lane: Lane, inputs: dict[str, Tensor], pool: "torch.cuda.MemPool | None" = None) -> None:
-        self.lane, self.inputs, self.pool = lane, inputs, pool or lane.pool
+        self.lane, self.inputs, self.pool = lane, inputs, pool
         self.warm = False
         self.executable: Any = None
         self.outputs: list[Tensor] = []
+        self._destroy: Callable[[], object] = lambda: None
+        lane.graphs.add(self)
+
+    def drop(self) -> None:
+        self._destroy()
+        self.executable, self.outputs = None, []
 
     def __call__(self, function: Callable[[dict[str, Tensor]], list[Tensor]]) -> list[Tensor]:
         """The results lie in shared scratch memory: copy them before another engine runs."""
         if self.executable is None:
             # Replays write to the addresses seen now, so those come from a pool that nothing else draws on.
-            with torch.cuda.use_mem_pool(self.pool, self.lane.device):
+            with torch.cuda.use_mem_pool(self.pool or self.lane.pool, self.lane.device):
                 if not self.warm:
                     outputs, self.warm = function(self.inputs), True
                     return outputs
                 self._capture(function)
-        call("cudaGraphLaunch", self.executable, self.lane.stream.cuda_stream)
+        return self.launch(self.lane.stream.cuda_stream)
+
+    def launch(self, stream: int) -> list[Tensor]:
+        call("cudaGraphLaunch", self.executable, stream)
         return self.outputs
 
     def _capture(self, function: Callable[[dict[str, Tensor]], list[Tensor]]) -> None:
@@ -89,4 +132,5 @@ class Graph:
             self.executable = call("cudaGraphInstantiate", graph, 0)
         finally:
             call("cudaGraphDestroy", graph)
-        weakref.finalize(self, call, "cudaGraphExecDestroy", self.executable).atexit = False
+        self._destroy = destroy = weakref.finalize(self, call, "cudaGraphExecDestroy", self.executable)
+        destroy.atexit = False

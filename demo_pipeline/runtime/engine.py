@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor
 from demo_pipeline.errors import BackendError, PipelineError
 from demo_pipeline.runtime import onnxruntime, tensorrt
 from demo_pipeline.runtime.cuda import Graph, Lane
-from demo_pipeline.runtime.kernels import KERNELS
-from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST, Program, Step
-from demo_pipeline.runtime.weights import arrange
+from demo_pipeline.runtime.kernel_cache import KERNEL_CACHE
+from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST, Program
+from demo_pipeline.runtime.schedule import Runner, Schedule, clones, fill
+from demo_pipeline.runtime.weights import QuantizedCopy, arrange
 
 
 class Engine:
@@ -32,24 +33,23 @@ class Engine:
         self.replays = 0
         self._weights: dict[str, Tensor] = {}
         self._addresses: list[int] = []
-        self._graph: Graph | None = None
+        self._quantized: list[QuantizedCopy] = []
 
         paths = sorted({self.folder / step.plan for step in self.program.steps if step.plan})
-        plans: Mapping[str, Callable[..., list[Tensor]]]
+        plans: Mapping[str, Runner]
         if self.backend == "onnxruntime":
             self.device = torch.device("cpu")
             plans = {path.name: onnxruntime.Plan(path) for path in paths}
         elif torch.cuda.is_available():
             self.device = torch.empty(0, device=device or "cuda").device
             self._lane = Lane.on(self.device)
-            self._plans = tensorrt.Plans(self.backend, paths, self.device, self.folder / tensorrt.KERNEL_CACHE)
+            self._plans = tensorrt.Plans(self.backend, paths, self.device, self.folder / KERNEL_CACHE)
             plans = self._plans.by_name
         else:
             raise BackendError(f"{folder} holds {self.backend} plans, and there is no NVIDIA GPU to run them")
-        runners = [
-            plans[step.plan] if step.plan else functools.partial(_run_kernel, step) for step in self.program.steps
-        ]
-        self._schedule = list(zip(self.program.steps, runners, self.program.last_reads(), strict=True))
+        self.kept = self.program.kept
+        self.whole = Schedule(self.program, plans, [*self.dtypes])
+        self._resumed = Schedule(self.program.resumed(), plans, [*self.dtypes, *self.kept]) if self.kept else self.whole
 
     def bind(self, weights: torch.nn.Module | Mapping[str, Tensor]) -> "Engine":
         """Read these weights, by address, from now on. Edits in place are seen; after a move, bind again."""
@@ -57,19 +57,25 @@ class Engine:
             weights = dict(weights.named_parameters(remove_duplicate=False)) | dict(
                 weights.named_buffers("", True, False)
             )
-        views = {name: arrange(weight, weights) for name, weight in self.program.weights.items()}
+        views, self._quantized = arrange(self.program.weights, weights)
         for name, view in views.items():
             if (view.device, view.dtype) != (self.device, getattr(torch, self.program.weights[name].dtype)):
                 raise ValueError(f"{name} is {view.dtype} on {view.device}, which is not what the engine was built for")
         addresses = [view.data_ptr() for view in views.values()]
         if addresses != self._addresses:
-            self._graph = None
+            self.whole.graph = self._resumed.graph = None
         self._weights, self._addresses = views, addresses
+        self.requantize()
         return self
+
+    def requantize(self) -> None:
+        """Bring the 8-bit copies of the weights, if it has any, up to date after an edit."""
+        for copy in self._quantized:
+            copy.refresh()
 
     def unbind(self) -> None:
         """Let go of the weights, so that their memory can be freed."""
-        self._weights = {}
+        self._weights, self._quantized = {}, []
 
     @property
     def is_bound(self) -> bool:
@@ -94,51 +100,47 @@ class Engine:
             given = list(feed[name].shape)
             if len(given) != len(shape) or any(size not in (None, at) for size, at in zip(shape, given, strict=True)):
                 raise ValueError(f"{name} has the shape {given}, and the engine takes {shape}")
-        if self.device.type == "cpu":
-            outputs = self._run(self._placed(feed))
-        else:
-            with self._lane.after(stream):
-                outputs = self._replay(feed) if use_cuda_graph else self._run(self._placed(feed))
-                self._plans.save_kernels()
-        return dict(zip(self.program.outputs, outputs, strict=True))
+        return self.run(feed, stream, use_cuda_graph)
 
-    def _placed(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {
-            name: tensor.to(self.dtypes[name])
-            if tensor.device == self.device
-            else _fill(self._buffer(name, tensor), tensor)
-            for name, tensor in feed.items()
-        }
+    def run(self, feed: Mapping[str, Tensor], stream: Any = None, use_cuda_graph: bool = False) -> dict[str, Tensor]:
+        """`infer` without its checks. A feed that holds an earlier run's kept values skips the steps that made them."""
+        schedule = self._resumed if self.kept and self.kept[0] in feed else self.whole
+        if self.device.type == "cpu":
+            outputs = schedule.run(self._weights, self._placed(schedule, feed))
+        else:
+            with self._lane.lock:
+                outputs = self._run_on_gpu(schedule, feed, stream, use_cuda_graph)
+        return dict(zip(schedule.outputs, outputs, strict=True))
+
+    def _run_on_gpu(self, schedule: Schedule, feed: Mapping[str, Tensor], stream: Any, graphed: bool) -> list[Tensor]:
+        if graphed and schedule.graph and schedule.graph.executable is not None:
+            self.replays += 1
+            with self._lane.turn(stream) as handle:
+                fill(schedule.graph.inputs, feed)
+                return clones(schedule.graph.launch(handle))
+        with self._lane.after(stream):
+            outputs = (
+                self._capture(schedule, feed) if graphed else schedule.run(self._weights, self._placed(schedule, feed))
+            )
+            self._plans.save_kernels()
+        return outputs
+
+    def _placed(self, schedule: Schedule, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        here = {name: feed[name] for name in schedule.inputs if feed[name].device == self.device}
+        buffers = {name: self._buffer(name, feed[name]) for name in schedule.inputs if name not in here}
+        fill(buffers, feed)
+        return {name: tensor.to(self.dtypes.get(name, tensor.dtype)) for name, tensor in here.items()} | buffers
 
     def _buffer(self, name: str, like: Tensor) -> Tensor:
+        if name in self.kept:
+            return torch.empty_like(like)
         return torch.empty(like.shape, dtype=self.dtypes[name], device=self.device)
 
-    def _replay(self, feed: dict[str, Tensor]) -> list[Tensor]:
-        if self._graph is None:
+    def _capture(self, schedule: Schedule, feed: Mapping[str, Tensor]) -> list[Tensor]:
+        if schedule.graph is None:
             if any(plan.varying for plan in self._plans.by_name.values()):
                 raise ValueError("use_cuda_graph requires static dimensions, and this engine takes a range of shapes")
-            self._graph = Graph(self._lane, {name: self._buffer(name, tensor) for name, tensor in feed.items()})
-        graph = self._graph
-        for name, tensor in feed.items():
-            _fill(graph.inputs[name], tensor)
-        self.replays += graph.warm
-        return [output.clone() for output in graph(self._run)]
-
-    def _run(self, feed: dict[str, Tensor]) -> list[Tensor]:
-        values = self._weights | feed
-        for step, run, spent in self._schedule:
-            values.update(zip(step.outputs, run(*[values[name] for name in step.inputs]), strict=True))
-            for name in spent:
-                del values[name]
-        return [values[name] for name in self.program.outputs]
-
-
-def _run_kernel(step: Step, *inputs: Tensor) -> list[Tensor]:
-    return [KERNELS[str(step.kernel)](*inputs, **step.attributes)]
-
-
-def _fill(buffer: Tensor, source: Tensor) -> Tensor:
-    # A host scalar, such as a timestep, travels as a kernel argument: a copy could wait for the GPU.
-    if source.is_cpu and source.numel() == 1:
-        return buffer.fill_(source.item())
-    return buffer.copy_(source, non_blocking=not source.is_cpu or not source.is_pinned())
+            schedule.graph = Graph(self._lane, {name: self._buffer(name, feed[name]) for name in schedule.inputs})
+        fill(schedule.graph.inputs, feed)
+        self.replays += schedule.graph.warm
+        return clones(schedule.graph(functools.partial(schedule.run, self._weights)))

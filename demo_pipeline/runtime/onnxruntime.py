@@ -10,8 +10,9 @@ from demo_pipeline.errors import UnsupportedError, root_cause
 
 
 class Plan:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, profile: Path | None = None) -> None:
         options = onnxruntime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = bool(profile), str(profile)
         options.log_severity_level = 4  # failures are raised
         options.intra_op_num_threads = torch.get_num_threads()
         # Idle sessions would spin on the cores that the next plan, or PyTorch, needs.
@@ -24,7 +25,9 @@ class Plan:
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         try:
-            feed = {name: tensor.contiguous().numpy() for name, tensor in zip(self.inputs, inputs, strict=True)}
+            feed = {
+                name: tensor.detach().contiguous().numpy() for name, tensor in zip(self.inputs, inputs, strict=True)
+            }
             return [torch.from_numpy(array) for array in self.session.run(None, feed)]
         except Exception as error:
             raise UnsupportedError(f"onnxruntime could not run the graph: {root_cause(error)}") from error

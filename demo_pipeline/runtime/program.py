@@ -1,11 +1,12 @@
 """What an engine does, as data: its inputs and weights, and a list of plans and kernels to run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # Of the manifest that holds a program.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+KEPT_PREFIX = "kept_"  # of the outputs that a later run may be given, to skip the steps that made them
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Weight:
     parameters: list[str]
     dtype: str
     channels_last: bool = False
+    quantized: str | None = None  # "levels" or "scales", where it is a part of their 8-bit copy
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,20 @@ class Program:
     def from_json(cls, data: dict[str, Any]) -> "Program":
         weights = {name: Weight(**weight) for name, weight in data["weights"].items()}
         return cls(data["inputs"], data["shapes"], weights, [Step(**step) for step in data["steps"]], data["outputs"])
+
+    @property
+    def kept(self) -> list[str]:
+        return [name for name in self.outputs if name.startswith(KEPT_PREFIX)]
+
+    def resumed(self) -> "Program":
+        """What is left to do when the kept values are given."""
+        outputs = [name for name in self.outputs if name not in self.kept]
+        needed, steps = set(outputs), []
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                needed |= set(step.inputs).difference(self.kept)
+                steps.append(step)
+        return replace(self, steps=steps[::-1], outputs=outputs)
 
     def last_reads(self) -> list[list[str]]:
         """For each step, the values that nothing needs after it."""

@@ -1,70 +1,29 @@
 """Runs plans on TensorRT-RTX or standard TensorRT."""
 
-import functools
-import importlib
-import logging
-import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from demo_pipeline.errors import BackendError, UnsupportedError
-from demo_pipeline.files import write_atomically
+from demo_pipeline.errors import BackendError
 from demo_pipeline.runtime import cuda
-
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
+from demo_pipeline.runtime.kernel_cache import KernelCache
+from demo_pipeline.runtime.library import Library, library
 
 ALIGNMENT = 256
-KERNEL_CACHE = "kernels.cache"
 DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
     "BF16": torch.bfloat16,
+    "FP8": torch.float8_e4m3fn,
     "INT8": torch.int8,
     "UINT8": torch.uint8,
     "INT32": torch.int32,
     "INT64": torch.int64,
     "BOOL": torch.bool,
 }
-
-
-class Library:
-    """One of the two TensorRT modules, and the errors that it has logged on each thread."""
-
-    def __init__(self, backend: str) -> None:
-        try:
-            self.trt: Any = importlib.import_module(backend.replace("-", "_"))
-        except ImportError as error:
-            extra = "[tensorrt]" if backend == "tensorrt" else ""
-            raise BackendError(f"{backend} is not installed ({error}): run pip install '.{extra}'") from error
-        self.backend, self.is_rtx = backend, backend == "tensorrt-rtx"
-        self._errors = errors = threading.local()
-        base: Any = self.trt.ILogger
-
-        class Log(base):
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(base.ERROR):
-                    vars(errors).setdefault("first", message)
-                if int(severity) <= int(base.WARNING):
-                    logger.debug("%s: %s", backend, message)
-
-        self.log = Log()
-
-    def first_error(self) -> str:
-        return vars(self._errors).pop("first", "it gave no reason")
-
-    def check(self, result: T, action: str, error: type[Exception] = UnsupportedError) -> T:
-        """TensorRT reports failure as False or None, and the cause in its log."""
-        if result is None or result is False:
-            raise error(f"{self.backend} could not {action}: {self.first_error()}")
-        return result
-
-
-library = functools.cache(Library)
 
 
 class Plan:
@@ -149,48 +108,20 @@ def _addressable(tensor: Tensor, layout: torch.memory_format) -> Tensor:
 class Plans:
     """An engine's plans, and the kernels that TensorRT-RTX has compiled for them."""
 
-    def __init__(
-        self, backend: str, paths: Sequence[Path], device: torch.device, cache: Path, compiled: Sequence[bytes] = ()
-    ) -> None:
-        """`compiled` holds further kernel caches, to merge with the file."""
-        self.library, self.cache_path = library(backend), cache
-        self.saved = cache.read_bytes() if cache.exists() else b""
-        self.kernels: Any = None
+    def __init__(self, backend: str, paths: Sequence[Path], device: torch.device, cache: Path) -> None:
+        tensorrt = library(backend)
+        self.kernels = KernelCache(tensorrt, cache) if tensorrt.is_rtx else None
+        user_managed = tensorrt.trt.ExecutionContextAllocationStrategy.USER_MANAGED
         with torch.cuda.device(device):
             cuda.call("cudaSetDevice", device.index)
-            self.by_name = {path.name: Plan(self.library, path) for path in paths}
+            self.by_name = {path.name: Plan(tensorrt, path) for path in paths}
             for plan in self.by_name.values():
-                plan.create_context(self._config(plan, compiled))
-
-    def _config(self, plan: Plan, compiled: Sequence[bytes]) -> Any:
-        trt, check = self.library.trt, self.library.check
-        if not self.library.is_rtx:
-            return trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        config = check(plan.engine.create_runtime_config(), "configure a plan")
-        config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        # Lazy specialisation swaps kernels in mid-run, which would change the image from one call to the next.
-        config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-        if self.kernels is None:
-            self.kernels = check(config.create_runtime_cache(), "create a kernel cache")
-            if self.saved and not self.kernels.deserialize(self.saved):
-                logger.info("replacing %s: %s", self.cache_path, self.library.first_error())
-                self.saved = b""
-            for kernels in compiled:
-                check(self.kernels.deserialize(kernels), "merge compiled kernels")
-        check(config.set_runtime_cache(self.kernels), "attach a kernel cache")
-        return config
+                plan.create_context(self.kernels.config_for(plan.engine) if self.kernels else user_managed)
 
     def save_kernels(self) -> None:
         """Call after a run: a dynamic plan compiles when it first meets a shape."""
         plans = self.by_name.values()
-        if not (self.kernels and any(plan.has_new_kernels for plan in plans)):
-            return
-        for plan in plans:
-            plan.has_new_kernels = False
-        kernels = bytes(self.library.check(self.kernels.serialize(), "serialise its kernel cache"))
-        if len(kernels) != len(self.saved):
-            self.saved = kernels
-            try:
-                write_atomically(self.cache_path, kernels)
-            except OSError as error:  # a read-only engine folder still runs
-                logger.info("compiled kernels were not saved: %s", error)
+        if self.kernels and any(plan.has_new_kernels for plan in plans):
+            for plan in plans:
+                plan.has_new_kernels = False
+            self.kernels.save()

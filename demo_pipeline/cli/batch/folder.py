@@ -17,13 +17,14 @@ from filelock import FileLock, Timeout
 from demo_pipeline.cli.batch.rows import Row
 from demo_pipeline.cli.save import name_stem
 from demo_pipeline.errors import PipelineError
+from demo_pipeline.fast import read_fast
 from demo_pipeline.files import digest, file_digest, write_atomically
 
 SOURCE_FLAGS = ("model", "model_config", "refiner_model")
 # With the sources and the row, these decide the image. How it is computed may change between a kill and its resume.
 IMAGE_FLAGS = (
     *("version", "lora_weight", "lora_scale", "denoising_steps", "guidance_scale", "scheduler", "shift", "prompt2"),
-    *("max_sequence_length", "enable_refiner", "image_strength"),
+    *("max_sequence_length", "enable_refiner", "image_strength", "fp8", "int8"),
     *("prior_denoising_steps", "prior_guidance_scale", "decoder_guidance_scale"),
 )
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json")
@@ -34,7 +35,10 @@ class Folder:
     def __init__(self, args: Namespace) -> None:
         self.path: Path = args.output_dir
         sources = [*(getattr(args, name) for name in SOURCE_FLAGS), *args.lora_path]
-        self._recipe = digest([[getattr(args, name) for name in IMAGE_FLAGS], list(map(_identity, sources))])
+        fast = read_fast(args.fast)
+        self._recipe = digest(
+            [[getattr(args, name) for name in IMAGE_FLAGS], fast and vars(fast), list(map(_identity, sources))]
+        )
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

@@ -12,8 +12,9 @@ from support import CPU, assert_engines_did_the_work, builds, builtin, draw, psn
 from tiny import run_tiny
 
 from demo_pipeline import accelerate
-from demo_pipeline.build.cache import Entry, read_manifest
+from demo_pipeline.build.cache import Entry
 from demo_pipeline.files import digest
+from demo_pipeline.runtime.manifest import read_manifest
 
 
 def vae_only(folders, **options):

@@ -12,9 +12,10 @@ import torch
 from support import builds
 from tiny import run_tiny
 
-from demo_pipeline.build.cache import Entry, read_manifest
+from demo_pipeline.build.cache import Entry
 from demo_pipeline.cli import cache, doctor
 from demo_pipeline.files import digest
+from demo_pipeline.runtime.manifest import read_manifest
 
 HERE = Path()
 

@@ -23,6 +23,11 @@ def example(monkeypatch, tmp_path):
         yield importlib.import_module
 
 
+def test_the_warp_example_profiles_its_grid_sampling(example, capsys):
+    example("optical_flow_warp").main()
+    assert "'name': 'convolution'" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", ["streaming_gru", "temporal_convolution", "diffusion_policy"])
 def test_it_runs_on_an_engine(example, capsys, name):
     example(name).main()

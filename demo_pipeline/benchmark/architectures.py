@@ -77,6 +77,17 @@ ARCHITECTURES: dict[str, tuple[Callable[[Any, Any], Any], torch.dtype]] = {
 }
 
 
+def _for_task(pipe: Any, task: str) -> Any:
+    if task == "txt2img":
+        return pipe
+    parts = pipe.components | {"requires_safety_checker": False}
+    if task == "img2img":
+        return diffusers.StableDiffusionImg2ImgPipeline(**parts)
+    return diffusers.StableDiffusionControlNetPipeline(
+        controlnet=diffusers.ControlNetModel.from_unet(pipe.unet), **parts
+    )
+
+
 def seeded_pipeline(case: Case, device: str = "cuda") -> Any:
     make, dtype = ARCHITECTURES[case.architecture]
     scheduler = getattr(diffusers, SCHEDULERS[case.scheduler]).from_config(NOISE_SCHEDULE)
@@ -84,7 +95,7 @@ def seeded_pipeline(case: Case, device: str = "cuda") -> Any:
     torch.set_default_dtype(dtype)
     try:
         with torch.device(device):
-            pipe = make(word_tokenizer([PROMPT]), scheduler)
+            pipe = _for_task(make(word_tokenizer([PROMPT]), scheduler), case.task)
     finally:
         torch.set_default_dtype(torch.float32)
     for module in pipe.components.values():

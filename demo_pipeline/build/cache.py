@@ -12,9 +12,9 @@ from typing import Any
 from filelock import AcquireReturnProxy, FileLock
 
 from demo_pipeline.errors import OptionError, PipelineError
-from demo_pipeline.files import can_write, digest, file_digest, write_atomically
+from demo_pipeline.files import can_write, digest, file_digest
 from demo_pipeline.options import Options, flag
-from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST
+from demo_pipeline.runtime.manifest import FORMAT_VERSION, MANIFEST, damaged_files, read_manifest, write_manifest
 
 LOCK = ".lock"
 LOCK_RETRIES = 20
@@ -60,9 +60,13 @@ class Entry:
 
     def commit(self, files: Iterable[str], **contents: Any) -> None:
         digests = {name: file_digest(self.folder / name) for name in files}
-        manifest = {"format": FORMAT_VERSION, "key": self.key, "reason": self._reason, "files": digests, **contents}
-        manifest = json.loads(json.dumps(manifest))
-        write_atomically(self.folder / MANIFEST, json.dumps(manifest | {"digest": digest(manifest)}, indent=1).encode())
+        write_manifest(self.folder, {"key": self.key, "reason": self._reason, "files": digests, **contents})
+
+    def amend(self, **contents: Any) -> None:
+        """A read-only entry stays as it is."""
+        with contextlib.suppress(PipelineError), self.locked():
+            if manifest := read_manifest(self.folder):
+                write_manifest(self.folder, manifest | contents)
 
     def why_missing(self) -> str:
         """How this key differs from the nearest one that is cached."""
@@ -79,20 +83,6 @@ def differences(key: dict[str, Any], cached: dict[str, Any]) -> list[str]:
     if any(name in PLAIN_CAUSES for name in names):
         names = [name for name in names if not name.startswith("input ")]
     return [f"{name} {key.get(name)}, cached {cached.get(name)}" for name in names]
-
-
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is absent or damaged."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return manifest if isinstance(manifest, dict) and manifest.pop("digest", None) == digest(manifest) else None
-
-
-def damaged_files(folder: Path, manifest: dict[str, Any]) -> list[str]:
-    files = manifest["files"].items()
-    return [name for name, expected in files if not (folder / name).is_file() or file_digest(folder / name) != expected]
 
 
 def require_usable(options: Options) -> None:

@@ -13,15 +13,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from demo_pipeline.build.plans import Recipe, build_plan
 from demo_pipeline.build.target import Target
 from demo_pipeline.errors import UnsupportedError
-from demo_pipeline.export.segment import Segment
 from demo_pipeline.files import write_atomically
 from demo_pipeline.runtime import cuda
+
+if TYPE_CHECKING:
+    from demo_pipeline.export.segment import Segment
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +69,7 @@ class Compilers:
             self.running += [Compiler(target.device) for _ in range(wanted - len(self.running))]
 
     def build(
-        self, plans: Mapping[Path, Segment], target: Target, cache: Path, symbols: Symbols = ()
+        self, plans: Mapping[Path, "Segment"], target: Target, cache: Path, symbols: Symbols = ()
     ) -> Iterator[tuple[Path, UnsupportedError | None]]:
         """Write each segment's plan, and its kernels into `cache`. Yields each path, with the error if it failed."""
         idle: queue.LifoQueue[Compiler] = queue.LifoQueue()
@@ -94,7 +97,7 @@ class Compilers:
             compiler.ask(cache=cache)
 
 
-def _recipe(segment: Segment, scratch: Path, target: Target, symbols: Symbols) -> Recipe:
+def _recipe(segment: "Segment", scratch: Path, target: Target, symbols: Symbols) -> Recipe:
     if segment.path is None:
         scratch.write_bytes(segment.content)
     options = target.options

@@ -9,8 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from demo_pipeline.build.cache import LOCK, damaged_files, read_manifest
-from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST
+from demo_pipeline.build.cache import LOCK
+from demo_pipeline.runtime.manifest import FORMAT_VERSION, MANIFEST, damaged_files, read_manifest
 
 FOLDER = re.compile(r".+-[0-9a-f]{16}")
 # What a killed build leaves: a file on its way to its name, or a baked model in its scratch folder.

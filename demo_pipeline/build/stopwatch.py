@@ -12,6 +12,13 @@ CALLS = 8
 REPLAYS = 5
 
 
+def microseconds(run: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cpu":
+        return on_host(run)
+    with (lane := Lane.on(device)).after(None):
+        return on_gpu(run, lane)
+
+
 def on_gpu(run: Callable[[], object], lane: Lane) -> float:
     """As a CUDA graph replays it. Call on the lane's stream."""
 

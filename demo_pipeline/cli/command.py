@@ -13,6 +13,7 @@ TOPICS = {
     "generate": TASKS | {"batch": "Make an image for each row of a file, on one GPU or many."},
     "measure": {
         "compare": "Compare two folders of generated images.",
+        "profile_layers": "Time each layer of one component.",
         "benchmark": "Time full-size architectures on this GPU.",
     },
     "maintain": {

@@ -5,23 +5,29 @@ import io
 import logging
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from demo_pipeline.cli.flags import make_parser
+from demo_pipeline.cli.flags import Parser, make_parser
 from demo_pipeline.cli.validate import validate
 from demo_pipeline.errors import OptionError, PipelineError, root_cause
 
 
 def main(task: str, argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
-    end = words.index("--") if "--" in words else len(words)  # intermixed parsing forgets that it ends the flags
-    args = make_parser(task).parse_intermixed_args(words[:end])
-    args.prompt = [*args.prompt, *words[end + 1 :]]
+    args = parse(make_parser(task), argv)
     with reporting(args.verbose, secret=args.hf_token):
         options = validate(args)
         from demo_pipeline.cli.generate import generate  # torch takes seconds to load, so bad flags come first
 
         generate(args, options)
+
+
+def parse(parser: Parser, argv: Sequence[str] | None) -> Namespace:
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if "--" in words else len(words)  # intermixed parsing forgets that it ends the flags
+    args = parser.parse_intermixed_args(words[:end])
+    args.prompt = [*args.prompt, *words[end + 1 :]]
+    return args
 
 
 @contextlib.contextmanager

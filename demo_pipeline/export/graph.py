@@ -1,7 +1,6 @@
 """An exported graph on its way to becoming plans: what the builder sees instead of ONNX."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx
@@ -26,6 +25,7 @@ from demo_pipeline.export.rewrites import (
 )
 from demo_pipeline.export.segment import symbols_at
 from demo_pipeline.export.shapes import Shapes
+from demo_pipeline.export.shortcuts import EXACT, Shortcuts
 from demo_pipeline.export.work import origin_of
 
 MATMULS = {"Linear", "QuantizedLinear"}
@@ -42,18 +42,6 @@ Placer = Callable[[list[Operation]], Mapping[Operation, Choice]]
 
 def keep_all(operations: list[Operation]) -> Mapping[Operation, Choice]:
     return {}
-
-
-@dataclass(frozen=True)
-class Shortcuts:
-    """What may change the result."""
-
-    reuse: float | None = None  # the share of the arithmetic that a reusing step still does
-    precision: str | None = None  # fp8 or int8
-    quantizable: Collection[str] = ()  # the parameters that bear it
-
-
-EXACT = Shortcuts()
 
 
 class Graph:

@@ -9,7 +9,6 @@ from onnx_ir.passes.common import NameFixPass
 
 from demo_pipeline.export.editing import (
     CHANNELS_LAST,
-    ORIGIN,
     QUANTIZED,
     Before,
     ancestors,
@@ -19,10 +18,8 @@ from demo_pipeline.export.editing import (
     parameters,
 )
 from demo_pipeline.export.segment import Segment, torch_dtype
-from demo_pipeline.export.work import OTHER, Origin
+from demo_pipeline.export.work import Origin, part_of
 from demo_pipeline.runtime.program import KEPT_PREFIX, Program, Step, Weight
-
-UNKNOWN = Origin("", OTHER)
 
 
 class Partition(NamedTuple):
@@ -72,7 +69,7 @@ def partition(model: ir.Model, cuts: Mapping[ir.Node, str]) -> Partition:
             kernel = Step(_names(wanted), _names(cut.outputs), kernel=cuts[cut], attributes=attributes(cut))
             steps.append((kernel, [cut]))
     program = _program([value for value in graph.inputs if value in crossing], [step for step, _ in steps], graph)
-    return Partition(program, segments, [[node.meta.get(ORIGIN) or UNKNOWN for node in each] for _, each in steps])
+    return Partition(program, segments, [list(map(part_of, each)) for _, each in steps])
 
 
 def _stages(graph: ir.Graph, cuts: Mapping[ir.Node, str], repeated: set[ir.Node]) -> Iterator[Stage]:

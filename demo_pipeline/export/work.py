@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import MODULE, attributes, inputs
+from demo_pipeline.export.editing import MODULE, ORIGIN, attributes, inputs
 from demo_pipeline.export.segment import shape_at
 
 KINDS = {
@@ -42,6 +42,13 @@ def origin_of(node: ir.Node, symbols: Mapping[str, int]) -> Origin:
         math.prod(shape) * value.dtype.itemsize for shape, value in zip(shapes, ports, strict=True) if value.dtype
     )
     return Origin(module, kind, 2 * _products(node.op_type, shapes), int(size))
+
+
+def part_of(node: ir.Node) -> Origin:
+    """What a node counts as once it is lowered. A bias may be added in any layer, which is no matmul for that."""
+    origin = node.meta.get(ORIGIN) or Origin(node.metadata_props.get(MODULE, ""), OTHER)
+    is_extra = origin.kind in ("matmul", "convolution") and node.op_type not in _KIND_OF
+    return Origin(origin.module, OTHER) if is_extra else origin
 
 
 def _products(op_type: str, shapes: list[tuple[int, ...]]) -> int:

@@ -11,15 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from demo_pipeline.build.builder import Job
 from demo_pipeline.build.cache import Entry
 from demo_pipeline.build.calibration import quantizable
+from demo_pipeline.build.job import Job
 from demo_pipeline.build.verify import QUANTIZED_TOLERANCE, tolerance_of, verify
 from demo_pipeline.errors import BackendError, MismatchError, UnsupportedError
 from demo_pipeline.export.call import Call, Result
-from demo_pipeline.export.graph import Shortcuts
 from demo_pipeline.export.shapes import infer_shapes
-from demo_pipeline.export.trace import blank_result
+from demo_pipeline.export.shortcuts import Shortcuts
 from demo_pipeline.files import digest
 from demo_pipeline.options import Options
 from demo_pipeline.patch.reference import Reference
@@ -90,11 +89,13 @@ class Router:
             outputs = engine.run(feed, use_cuda_graph=self.options.use_cuda_graph)
             errors.append(verify([outputs[name] for name in expected], expected.values(), limit))
         if is_new:
-            job.record_error(engine.manifest.setdefault("error", max(errors)))
+            job.entry.amend(error=engine.manifest.setdefault("error", max(errors)))
         return Route(engine, reference.result, errors[-1])
 
     def prepare(self, state: State, weights: dict[str, Tensor], call: Call) -> Any:
         """Export or build, run nothing, and return zeros."""
+        from demo_pipeline.export.trace import blank_result
+
         key = state.identity, call.key
         if self._blanks.get(key) is None:
             job = self._job(state, weights, call)

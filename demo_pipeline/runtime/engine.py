@@ -1,7 +1,6 @@
 """`Engine`: one component's plans and kernels, run as one function."""
 
 import functools
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from demo_pipeline.errors import BackendError, PipelineError
-from demo_pipeline.runtime import onnxruntime, tensorrt
+from demo_pipeline.runtime import tensorrt
 from demo_pipeline.runtime.cuda import Graph, Lane
 from demo_pipeline.runtime.kernel_cache import KERNEL_CACHE
-from demo_pipeline.runtime.program import FORMAT_VERSION, MANIFEST, Program
+from demo_pipeline.runtime.manifest import FORMAT_VERSION, MANIFEST, damaged_files, read_manifest
+from demo_pipeline.runtime.program import Program
 from demo_pipeline.runtime.schedule import Runner, Schedule, clones, fill
 from demo_pipeline.runtime.weights import QuantizedCopy, arrange
 
@@ -24,9 +24,7 @@ class Engine:
 
     def __init__(self, folder: str | os.PathLike[str], device: torch.device | str | None = None) -> None:
         self.folder = Path(folder)
-        self.manifest = json.loads((self.folder / MANIFEST).read_bytes())
-        if self.manifest["format"] > FORMAT_VERSION:
-            raise PipelineError(f"{folder} was built by a newer release of demo_pipeline")
+        self.manifest = _checked_manifest(self.folder)
         self.backend: str = self.manifest["key"]["backend"]
         self.program = Program.from_json(self.manifest["program"])
         self.dtypes: dict[str, torch.dtype] = {name: getattr(torch, kind) for name, kind in self.program.inputs.items()}
@@ -38,6 +36,8 @@ class Engine:
         paths = sorted({self.folder / step.plan for step in self.program.steps if step.plan})
         plans: Mapping[str, Runner]
         if self.backend == "onnxruntime":
+            from demo_pipeline.runtime import onnxruntime
+
             self.device = torch.device("cpu")
             plans = {path.name: onnxruntime.Plan(path) for path in paths}
         elif torch.cuda.is_available():
@@ -80,6 +80,11 @@ class Engine:
     @property
     def is_bound(self) -> bool:
         return len(self._weights) == len(self.program.weights)
+
+    @property
+    def can_replay(self) -> bool:
+        """As a CUDA graph."""
+        return self.device.type == "cuda" and not any(plan.varying for plan in self._plans.by_name.values())
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -138,9 +143,21 @@ class Engine:
 
     def _capture(self, schedule: Schedule, feed: Mapping[str, Tensor]) -> list[Tensor]:
         if schedule.graph is None:
-            if any(plan.varying for plan in self._plans.by_name.values()):
+            if not self.can_replay:
                 raise ValueError("use_cuda_graph requires static dimensions, and this engine takes a range of shapes")
             schedule.graph = Graph(self._lane, {name: self._buffer(name, feed[name]) for name in schedule.inputs})
         fill(schedule.graph.inputs, feed)
         self.replays += schedule.graph.warm
         return clones(schedule.graph(functools.partial(schedule.run, self._weights)))
+
+
+def _checked_manifest(folder: Path) -> dict[str, Any]:
+    if not (manifest := read_manifest(folder)):
+        raise PipelineError(f"{folder} holds no engine: its {MANIFEST} is missing or damaged")
+    if manifest["format"] > FORMAT_VERSION:
+        raise PipelineError(f"{folder} was built by a newer release of demo_pipeline")
+    if "program" not in manifest:
+        raise PipelineError(f"{folder} holds no engine, but a graph or a calibration")
+    if damaged := damaged_files(folder, manifest):
+        raise PipelineError(f"{folder} is damaged: {', '.join(damaged)} is not as it was written")
+    return manifest

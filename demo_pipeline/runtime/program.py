@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-# Of the manifest that holds a program.
-FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
 KEPT_PREFIX = "kept_"  # of the outputs that a later run may be given, to skip the steps that made them
 
 

@@ -16,6 +16,7 @@ from demo_pipeline.benchmark.cases import CASES, SEQUELS
 logger = logging.getLogger(__name__)
 
 WARM_UPS = 2
+PROFILED_STEPS = 6
 MEGABYTE = 2**20
 
 
@@ -23,6 +24,7 @@ def contend(case_name: str, contender: str, caches: Path, race: Connection) -> N
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"):
         os.environ[variable] = str(caches / variable)
     from demo_pipeline.benchmark import accuracy, architectures, contenders, lora_swap
+    from demo_pipeline.profiling.report import profile
 
     logging.basicConfig(format=f"%(asctime)s {case_name}, {contender}: %(message)s", datefmt="%X")
     logging.getLogger("demo_pipeline").setLevel(logging.INFO)
@@ -46,8 +48,12 @@ def contend(case_name: str, contender: str, caches: Path, race: Connection) -> N
         logger.info("first image of %s in %.1f s", name, seconds := time.perf_counter() - started)
         return round(seconds, 1)
 
-    set_up = {"warm_start_s": first_image("ours")} if contender == "ours-fast" else {}
-    set_up["first_image_s"] = first_image(contender)
+    if contender in SEQUELS:
+        race.send({})
+        race.recv()
+        race.send({"warm_start_s": first_image("ours")} if contender == "ours-fast" else {})
+        race.recv()
+    set_up = {"first_image_s": first_image(contender)}
     if contender == "plain-tensorrt":
         contenders.strip_to_plain_recipe(pipe)
     for _ in range(WARM_UPS):
@@ -66,6 +72,9 @@ def contend(case_name: str, contender: str, caches: Path, race: Connection) -> N
         details["in_pytorch"] = [name for name, each in status(pipe).items() if each.pytorch_calls]
     if contender == "ours" and "torch.compile" in case.contenders:
         details["error_against_fp32"] = accuracy.engine_errors(pipe, generate)
+    if contender == "ours" and "ours-fast" in case.contenders:
+        report = profile(pipe, lambda: pipe(**arguments | {"num_inference_steps": PROFILED_STEPS}))
+        details["profile"] = {name: report[name] for name in ("graph_ms", "engine_share", "idle_share", "kinds")}
     if contender == "ours" and case.swaps_loras:
         details["lora_swap_s"] = lora_swap.swap_seconds(pipe, generate)
     race.send(details)

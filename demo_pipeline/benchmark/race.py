@@ -46,6 +46,8 @@ def _heat(cases: Sequence[str], contenders: Sequence[str], scratch: Path) -> Ite
             # Rivals start together, on a host that is at least half idle, so that first images can be compared.
             _wait_for_set_up(runners, max(0, (os.cpu_count() or 1) // 2 - len(rivals)))
             runners += [_start(case, each, scratch / case / SEQUELS.get(each, each)) for each in rivals]
+        if SEQUELS.keys() & contenders:
+            _start_warm(runners)
         _wait_for_set_up(runners, 0)
         for row, process, connection in [runner for runner in runners if _receive(runner.row, runner.connection)]:
             connection.send("time")
@@ -70,6 +72,17 @@ def _start(case: str, contender: str, caches: Path) -> Runner:
     process.start()
     theirs.close()
     return Runner({"case": case, "contender": contender}, process, ours)
+
+
+def _start_warm(runners: Sequence[Runner]) -> None:
+    """Once all have loaded their pipelines, each has the machine to itself for its start from full caches."""
+    loaded = [runner for runner in runners if _receive(runner.row, runner.connection)]
+    for row, _, connection in loaded:
+        connection.send("start")
+        _receive(row, connection)
+    for _, process, connection in loaded:
+        if process.is_alive():
+            connection.send("set up")
 
 
 def _wait_for_set_up(runners: Sequence[Runner], still_busy: int) -> None:

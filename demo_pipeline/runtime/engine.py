@@ -62,8 +62,9 @@ class Engine:
             if (view.device, view.dtype) != (self.device, getattr(torch, self.program.weights[name].dtype)):
                 raise ValueError(f"{name} is {view.dtype} on {view.device}, which is not what the engine was built for")
         addresses = [view.data_ptr() for view in views.values()]
-        if addresses != self._addresses:
-            self.whole.graph = self._resumed.graph = None
+        for graph in (self.whole.graph, self._resumed.graph):
+            if graph and addresses != self._addresses:
+                graph.drop()
         self._weights, self._addresses = views, addresses
         self.requantize()
         return self

@@ -14,7 +14,14 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
 MIN_WHOLE_STEPS = 6  # a shorter run changes too much between steps to reuse any
 PRECISIONS = ("fp8", "int8")
-RANGES = {"whole": (0.01, 1), "bias": (0.25, 4), "depth": (0, 1), "extrapolation": (0, 1), "steps": (0.01, 1)}
+RANGES = {
+    "whole": (0.01, 1),
+    "bias": (0.25, 4),
+    "depth": (0, 1),
+    "extrapolation": (0, 1),
+    "correction": (0, 1),
+    "steps": (0.01, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -22,9 +29,10 @@ class Fast:
     """The defaults are the preset. docs/fast.md describes each field."""
 
     whole: float = 0.43
-    bias: float = 1.0
-    depth: float = 0.15
+    bias: float = 1.3
+    depth: float = 0.1
     extrapolation: float = 1.0
+    correction: float = 0.4
     steps: float = 1.0
     precision: str | None = None
 
@@ -37,10 +45,9 @@ class Fast:
             raise OptionError(f"--fast: precision must be {' or '.join(PRECISIONS)}, not {self.precision!r}")
 
     def whole_steps(self, count: int) -> frozenset[int]:
-        """Which of `count` steps run the whole denoiser: always the first and the last."""
+        """Which of `count` steps run the whole denoiser: always the first. The others fill the gaps after them."""
         wanted = min(count, max(MIN_WHOLE_STEPS, round(count * self.whole)))
-        spare = count - wanted
-        return frozenset(index + round(spare * (index / max(1, wanted - 1)) ** self.bias) for index in range(wanted))
+        return frozenset(index + round((count - wanted) * (index / wanted) ** self.bias) for index in range(wanted))
 
     def to_json(self, **notes: Any) -> str:
         return json.dumps({"format": FORMAT_VERSION, "settings": dataclasses.asdict(self), **notes}, indent=1) + "\n"

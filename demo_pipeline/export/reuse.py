@@ -17,6 +17,7 @@ from demo_pipeline.export.work import origin_of
 from demo_pipeline.runtime.program import KEPT_PREFIX
 
 MAX_SHARE = 0.9  # beyond this, a step that reuses saves too little
+UNET_SHARE = 0.5  # only a UNet has a skip connection around so much of itself
 
 
 class Split(NamedTuple):
@@ -33,7 +34,11 @@ def keep_inner_result(model: ir.Model, symbols: Mapping[str, int], share: float)
     if len(graph.outputs) > 1 or not (total := sum(flops.values())):
         return
     shares = {node: each / total for node, each in flops.items()}
-    splits = [each for each in (*_at_skips(graph, shares), *_at_blocks(shares, symbols)) if each.share < MAX_SHARE]
+    splits = list(_at_skips(graph, shares))
+    # A UNet's top level looks like a residual stream too, but splitting it as one gives far worse images.
+    if not any(each.share < UNET_SHARE for each in splits):
+        splits += _at_blocks(shares, symbols)
+    splits = [each for each in splits if each.share < MAX_SHARE]
     if not splits:
         return
     split = min(splits, key=lambda each: abs(each.share - share))

@@ -32,7 +32,9 @@ def test_tensorrt_builds_its_plans(name, fresh):
     for folder in folders:
         manifest = json.loads((folder / "manifest.json").read_text())
         assert manifest["key"]["backend"] == "tensorrt-rtx"
-        assert all((folder / plan).read_bytes().startswith(b"vtrt") for plan in manifest["files"])
+        plans = {step["plan"] for step in manifest["program"]["steps"]}
+        assert plans
+        assert all((folder / plan).read_bytes().startswith(b"vtrt") for plan in plans)
 
 
 @pytest.mark.gpu

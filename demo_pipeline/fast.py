@@ -12,7 +12,7 @@ from demo_pipeline.errors import OptionError
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
-MIN_WHOLE_STEPS = 6  # a shorter run changes too much between steps to reuse any
+MIN_WHOLE_STEPS = 8  # a shorter run changes too much between steps to reuse any
 PRECISIONS = ("fp8", "int8")
 RANGES = {
     "whole": (0.01, 1),
@@ -49,6 +49,10 @@ class Fast:
         wanted = min(count, max(MIN_WHOLE_STEPS, round(count * self.whole)))
         return frozenset(index + round((count - wanted) * (index / wanted) ** self.bias) for index in range(wanted))
 
+    def fewer(self, count: int) -> int:
+        """How many of `count` steps are taken at all."""
+        return max(1, round(count * self.steps))
+
     def to_json(self, **notes: Any) -> str:
         return json.dumps({"format": FORMAT_VERSION, "settings": dataclasses.asdict(self), **notes}, indent=1) + "\n"
 
@@ -75,5 +79,5 @@ def _settings_in(path: Path) -> object:
         return content["settings"]
     except OSError as error:
         raise OptionError(f"--fast {path}: {error.strerror}; put the prompt before a bare --fast") from error
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise OptionError(f"--fast {path} is not a settings file from tune.py: {error}") from error

@@ -15,6 +15,7 @@ from skimage.metrics import structural_similarity
 from demo_pipeline.cli.pictures import read_image
 from demo_pipeline.cli.save import NAME, SETTINGS_CHUNK, encode_png, write_new
 from demo_pipeline.errors import OptionError, PipelineError
+from demo_pipeline.tuning.trial import psnr
 
 SHEET_PAIRS = 16
 TILE = 384
@@ -89,12 +90,10 @@ def score(pair: tuple[Picture, Picture]) -> Score:
     first, second = (np.asarray(read_image(each.path), np.float32) for each in pair)
     if first.shape != second.shape:
         return Score(pair, -math.inf, "sizes differ")
-    error = np.mean((first - second) ** 2)
-    psnr = 10 * math.log10(255**2 / error) if error else math.inf
+    decibels = psnr(first, second)
     ssim = structural_similarity(first, second, data_range=255, channel_axis=2)
-    return Score(
-        pair, psnr, f"PSNR {psnr:.1f} dB  SSIM {ssim:.4f}  largest difference {np.abs(first - second).max():.0f}"
-    )
+    largest = np.abs(first - second).max()
+    return Score(pair, decibels, f"PSNR {decibels:.1f} dB  SSIM {ssim:.4f}  largest difference {largest:.0f}")
 
 
 def timings(pictures: list[Picture]) -> str:

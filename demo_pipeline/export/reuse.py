@@ -96,8 +96,9 @@ def _at_blocks(shares: Mapping[ir.Node, float], symbols: Mapping[str, int]) -> I
                 alive[value] = shape_at(value, symbols), str(value.dtype)
         if alive and all(value.shape is not None for value in alive):
             stops[tuple(sorted(alive.values()))].setdefault(done, (node, sorted(alive, key=alive.__getitem__)))
-    spans = {forms: max(each) - min(each) for forms, each in stops.items()}
-    lasting = [forms for forms, span in spans.items() if span > 0.25 and len(stops[forms]) > 2]
+    # Less the widest gap, since a stream that is alone only before and after all the blocks offers no choice of depth.
+    spans = {forms: sum(sorted(b - a for a, b in itertools.pairwise(each))[:-1]) for forms, each in stops.items()}
+    lasting = [forms for forms, span in spans.items() if span > 0.25]
     if lasting:
         streams = min(lasting, key=lambda forms: (sum(math.prod(shape) for shape, _ in forms), -spans[forms]))
         *earlier, (end, (last, results)) = stops[streams].items()

@@ -1,0 +1,1 @@
+"""Finds the fastest `Fast` settings that keep a pipeline's images close to its exact ones."""

@@ -1,0 +1,4 @@
+from demo_pipeline.cli.tune import main
+
+if __name__ == "__main__":
+    main()

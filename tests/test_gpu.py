@@ -1,5 +1,7 @@
 """TensorRT engines and CUDA graphs, on a real GPU."""
 
+import copy
+
 import diffusers
 import numpy as np
 import pytest
@@ -45,7 +47,9 @@ def test_after_capture_each_change_gives_the_graph_off_image(shared):
     assert (status(graphed)["unet"].engine.replays, status(plain)["unet"].engine.replays) == (4 * 4 + 9, 0)
 
 
-@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "EulerDiscrete"])
+@pytest.mark.parametrize(
+    "scheduler", ["DDIM", "DDPM", "PNDM", "EulerDiscrete", "DPMSolverMultistep", "LMSDiscrete", "UniPCMultistep"]
+)
 def test_the_loop_never_waits_for_the_gpu(shared, scheduler):
     def forbid_waiting(pipe, step, timestep, tensors):
         torch.cuda.set_sync_debug_mode("error" if step < 6 else "default")
@@ -53,7 +57,9 @@ def test_the_loop_never_waits_for_the_gpu(shared, scheduler):
 
     pipe = accelerate(half(), **GRAPHED, **shared)
     pipe.scheduler = getattr(diffusers, scheduler + "Scheduler").from_config(pipe.scheduler.config, skip_prk_steps=True)
-    expected = draw(pipe, steps=8)
+    expected, plain = draw(pipe, steps=8), half()
+    plain.scheduler = copy.deepcopy(pipe.scheduler)
+    assert psnr(expected, draw(plain, steps=8)) >= 35
     try:
         np.testing.assert_array_equal(draw(pipe, steps=8, callback_on_step_end=forbid_waiting), expected)
     finally:

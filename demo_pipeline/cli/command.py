@@ -14,6 +14,7 @@ TOPICS = {
     "measure": {
         "compare": "Compare two folders of generated images.",
         "profile_layers": "Time each layer of one component.",
+        "tune": "Find the fastest --fast settings that keep your images' quality.",
         "benchmark": "Time full-size architectures on this GPU.",
     },
     "maintain": {

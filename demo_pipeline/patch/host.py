@@ -1,59 +1,13 @@
 """Host-side work that leaves the GPU idle, done another way with the same result."""
 
 import itertools
-from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import PIL.Image
 import torch
-from diffusers import LMSDiscreteScheduler
 from diffusers.image_processor import VaeImageProcessor
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from demo_pipeline.patch.methods import Patch
-
-
-def keep_timesteps_on_host(scheduler: Any) -> Patch:
-    """DDIM, DDPM, LCM and PNDM index host tables with the timestep, and wait for the GPU each time it lives there."""
-
-    def set_timesteps(*args: Any, **kwargs: Any) -> None:
-        patch.original(*args, **kwargs)
-        if hasattr(scheduler, "alphas_cumprod") and not hasattr(scheduler, "sigmas"):
-            scheduler.timesteps = scheduler.timesteps.cpu()
-
-    patch = Patch(scheduler, "set_timesteps", set_timesteps)
-    return patch
-
-
-class _NeverWaits(TorchFunctionMode):
-    """The same operations, in the forms that do not wait for the GPU."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.linalg.solve and args[0].is_cuda:  # a singular system ends in the check for NaN
-            return torch.linalg.solve_ex(*args, **kwargs).result
-        if function is Tensor.to and args[0].is_cpu and len(args) <= 2 and not args[0].is_pinned():
-            kwargs = {"non_blocking": True} | kwargs
-        return function(*args, **kwargs)
-
-
-def step_without_waiting(scheduler: Any) -> Iterator[Patch]:
-    """UniPC copies its coefficients to the GPU, and others their noise. LMS integrates with tensors as numbers."""
-
-    def step(*args: Any, **kwargs: Any) -> Any:
-        with _NeverWaits():
-            return stepping.original(*args, **kwargs)
-
-    def get_lms_coefficient(*args: Any, **kwargs: Any) -> Any:
-        return type(scheduler).get_lms_coefficient(
-            SimpleNamespace(sigmas=scheduler.sigmas.numpy(force=True)), *args, **kwargs
-        )
-
-    yield (stepping := Patch(scheduler, "step", step))
-    if type(scheduler) is LMSDiscreteScheduler:
-        yield Patch(scheduler, "get_lms_coefficient", get_lms_coefficient)
 
 
 def convert_pixels_on_device(processor: VaeImageProcessor) -> Patch:

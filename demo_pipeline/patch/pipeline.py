@@ -18,7 +18,7 @@ from demo_pipeline.build.compilers import compilers
 from demo_pipeline.build.target import choose_device, choose_target, indexed
 from demo_pipeline.errors import OptionError, PipelineError
 from demo_pipeline.options import Options
-from demo_pipeline.patch import host, request
+from demo_pipeline.patch import host, request, schedulers
 from demo_pipeline.patch.component import Component, Status
 from demo_pipeline.patch.methods import find_patch
 from demo_pipeline.patch.prompts import warn_of_dropped_text
@@ -127,9 +127,9 @@ def _request(pipe: Any, options: Options) -> Iterator[None]:
             stack.enter_context(compilers())
         if has_denoiser and hasattr(pipe, "scheduler"):
             if "host_timesteps" not in options.disable:
-                stack.callback(host.keep_timesteps_on_host(pipe.scheduler).remove)
+                stack.callback(schedulers.keep_timesteps_on_host(pipe.scheduler).remove)
             if "async_scheduler" not in options.disable:
-                for patch in host.step_without_waiting(pipe.scheduler):
+                for patch in schedulers.step_without_waiting(pipe.scheduler):
                     stack.callback(patch.remove)
             if options.reuse is not None:
                 scope.reuse = Reuse(pipe, options.fast)

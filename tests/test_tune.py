@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+from families import make
 from PIL import Image
 from support import CPU, GRAPHED, builtin, draw
 
-from demo_pipeline import Fast, OptionError, accelerate, status, tune
+from demo_pipeline import Fast, OptionError, PipelineError, accelerate, status, tune
 from demo_pipeline.cli.tune import main
 from demo_pipeline.fast import read_fast
 from demo_pipeline.tuning import search
@@ -93,11 +94,19 @@ def test_the_pipeline_is_left_as_it_was_found(shared, tmp_path):
     assert read_fast(tuning.save(tmp_path) / "fast.json") == tuning.settings == EXACT
 
     options = options_of(accelerate(pipe, fast={"whole": 0.9}, **UNET, **CPU, **shared))
-    with pytest.raises(ValueError, match="divisible by 8"):
+    with pytest.raises(PipelineError, match="divisible by 8"):
         tune(pipe, PROMPTS, min_psnr=30, arguments={"height": 9, "width": 9})
     draw(pipe)
     assert options_of(pipe) == options
     assert status(pipe)["unet"].engine.kept
+
+
+def test_videos_from_a_pipeline_that_takes_no_prompt(shared, tmp_path):
+    family, in_pytorch = make("svd"), {"torch_fallback": "image_encoder,unet,vae"}
+    request = {"min_psnr": 30, "images": 1, "arguments": family.arguments | {"num_inference_steps": 2}}
+    tuning = tune(family.pipe, **request, **in_pytorch, **CPU, **shared)
+    assert tuning.drawings[EXACT].images[0].shape == (3, 32, 32, 3)
+    assert (tuning.save(tmp_path) / "sheet.png").is_file()
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,9 @@ class Search:
                 counts.add(count)
                 if not self._any_passes([settings, *(replace(settings, **change) for change in SECOND_CHANCES)]):
                     return
+                *earlier, last = self.trials
+                if any(each.psnrs == last.psnrs for each in earlier):  # the model splits as before, or not at all
+                    return
 
     def _quantize(self) -> None:
         """On top of the fastest so far, or else of a more careful one on the same engine."""
@@ -61,7 +64,7 @@ class Search:
     def _passes(self, settings: Fast) -> bool:
         try:
             drawing = self.studio.draw(settings, self.samples)
-        except (PipelineError, ValueError) as error:  # such as an overflow, or too few steps for the scheduler
+        except PipelineError as error:  # such as an overflow, or too few steps for the scheduler
             logger.warning("leaving out %s: %s", settings, error)
             return False
         self.trials.append(trial := compare(settings, self.studio.steps, drawing, self._exact))

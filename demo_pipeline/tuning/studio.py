@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from demo_pipeline.build.target import FP8_CAPABILITY, choose_device
-from demo_pipeline.errors import OptionError
+from demo_pipeline.errors import OptionError, PipelineError, root_cause
 from demo_pipeline.fast import Fast
 from demo_pipeline.options import Options
 from demo_pipeline.patch.methods import find_patch
@@ -64,7 +64,10 @@ class Studio:
         # On the CPU, other programs would count towards the time on the wall.
         clock = time.process_time if self.device.type == "cpu" else time.perf_counter
         started = clock()
-        results = self.pipe(**{**self.arguments, **{name: own[name] for name in own if name in self.takes}})[0]
+        try:
+            results = self.pipe(**{**self.arguments, **{name: own[name] for name in own if name in self.takes}})[0]
+        except ValueError as error:  # how diffusers refuses a setting
+            raise PipelineError(f"{type(self.pipe).__name__}: {root_cause(error)}") from error
         seconds = (clock() - started) / len(batch)
         if len(results) != len(batch):
             raise OptionError(f"tuning needs one image for each seed, and {len(batch)} gave {len(results)}")

@@ -55,9 +55,10 @@ def test_the_loop_never_waits_for_the_gpu(shared, scheduler):
         torch.cuda.set_sync_debug_mode("error" if step < 6 else "default")
         return {}
 
-    pipe = accelerate(half(), **GRAPHED, **shared)
+    options = GRAPHED | shared
+    pipe = accelerate(half(), **options)
     pipe.scheduler = getattr(diffusers, scheduler + "Scheduler").from_config(pipe.scheduler.config, skip_prk_steps=True)
-    expected, plain = draw(pipe, steps=8), half()
+    expected, plain = draw(pipe, steps=8), accelerate(half(), disable="host_timesteps,async_scheduler", **options)
     plain.scheduler = copy.deepcopy(pipe.scheduler)
     assert psnr(expected, draw(plain, steps=8)) >= 35
     try:

@@ -15,7 +15,6 @@ from demo_pipeline.benchmark.cases import CASES, SEQUELS
 
 logger = logging.getLogger(__name__)
 
-WARM_UPS = 2
 PROFILED_STEPS = 6
 MEGABYTE = 2**20
 
@@ -56,8 +55,7 @@ def contend(case_name: str, contender: str, caches: Path, race: Connection) -> N
     set_up = {"first_image_s": first_image(contender)}
     if contender == "plain-tensorrt":
         contenders.strip_to_plain_recipe(pipe)
-    for _ in range(WARM_UPS):
-        generate()
+    generate()  # the graphs that the first image did not capture
     race.send(set_up)
 
     race.recv()

@@ -19,7 +19,7 @@ from demo_pipeline.patch import lora, request
 from demo_pipeline.patch.methods import Patch
 from demo_pipeline.patch.reference import Reference
 from demo_pipeline.patch.roles import Role
-from demo_pipeline.patch.router import Router
+from demo_pipeline.patch.router import Route, Router
 from demo_pipeline.patch.state import State
 from demo_pipeline.runtime.cuda import Lane
 from demo_pipeline.runtime.engine import Engine
@@ -46,6 +46,7 @@ class Component:
         self.router = Router(module, role, options)
         self._state: State | None = None
         self._lock = threading.RLock()
+        self._route: Route | None = None  # of the latest call
         self._warned: set[str] = set()
         self.patch = Patch(module, role.method, self)
         self._mover = Patch(module, "_apply", self._move)
@@ -63,7 +64,7 @@ class Component:
     def _forget(self) -> None:
         if self._state:
             self._state.release()
-        self._state = None
+        self._state = self._route = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hook = vars(self.module).get("_hf_hook")
@@ -87,10 +88,11 @@ class Component:
         return torch.cuda.nvtx.range(self.role.name) if wanted else contextlib.nullcontext()
 
     def _run_engine(self, bound: inspect.BoundArguments) -> Any:
-        state = self._current_state()
+        scope = request.current.get()
+        state = self._state if self._state and self._is_reusing(scope) else self._current_state()
         given = inspect.BoundArguments(bound.signature, dict(bound.arguments))
         scale = lora.take_scale(bound)
-        call, scope = self._record(bound, state), request.current.get()
+        call = self._record(bound, state)
         with torch.inference_mode(False), torch.no_grad():
             weights = state.weights(scale, scope)
             if scope and self.options.only_prepares:
@@ -111,6 +113,7 @@ class Component:
                     self._note_fallback(str(error))
                     return expected
             state.bind(engine := route.engine, weights)
+            self._route = route
 
             def infer(kept: dict[str, Tensor]) -> dict[str, Tensor]:
                 return engine.run(call.tensors | kept, use_cuda_graph=self.options.use_cuda_graph)
@@ -122,6 +125,10 @@ class Component:
         status.engine, status.error = route.engine, route.error
         status.engine_calls += 1
         return route.result.assemble(outputs)
+
+    def _is_reusing(self, scope: request.Request | None) -> bool:
+        """Such a step is over sooner than the module can be inspected, and mostly repeats an earlier one anyway."""
+        return bool(scope and scope.reuse and scope.reuse.is_reusing(self._route))
 
     def _current_state(self) -> State:
         if self._state is None or self._state.is_stale():

@@ -17,6 +17,7 @@ from torch import nn
 from demo_pipeline.build.compilers import compilers
 from demo_pipeline.build.target import choose_device, choose_target, indexed
 from demo_pipeline.errors import OptionError, PipelineError
+from demo_pipeline.fast import Fast
 from demo_pipeline.options import Options
 from demo_pipeline.patch import host, request, schedulers
 from demo_pipeline.patch.component import Component, Status
@@ -90,7 +91,7 @@ def _accelerated_class(plain: Any, options: Options) -> type:
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind_partial(pipe, *args, **kwargs)
         if options.fast and options.fast.steps < 1:
-            _take_fewer_steps(bound, options.fast.steps)
+            _take_fewer_steps(bound, options.fast)
         with lock, _request(pipe, options):
             warn_of_dropped_text(pipe, bound)
             result = plain.__call__(*bound.args, **bound.kwargs)
@@ -109,12 +110,12 @@ def _accelerated_class(plain: Any, options: Options) -> type:
     return type(plain.__name__, (plain,), members)
 
 
-def _take_fewer_steps(bound: inspect.BoundArguments, share: float) -> None:
+def _take_fewer_steps(bound: inspect.BoundArguments, fast: Fast) -> None:
     for name, parameter in bound.signature.parameters.items():
         if name.endswith("num_inference_steps") and isinstance(
             count := bound.arguments.get(name, parameter.default), int
         ):
-            bound.arguments[name] = max(1, round(count * share))
+            bound.arguments[name] = fast.fewer(count)
 
 
 @contextlib.contextmanager

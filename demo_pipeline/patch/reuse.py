@@ -61,6 +61,10 @@ class Reuse:
         patch = Patch(self.pipe.scheduler, "step", step)
         return patch
 
+    def is_reusing(self, caller: Hashable) -> bool:
+        """Whether this step reuses what the caller's earlier ones have kept."""
+        return (caller, 1) in self._forecasts and self.step in self._reusing_steps
+
     def run(self, caller: Hashable, kept: list[str], infer: Callable[[Values], Values]) -> Values:
         """`infer` takes the kept values, or none for a whole run. Guided and unguided calls each have their own."""
         self._calls[caller] += 1

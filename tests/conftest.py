@@ -33,3 +33,10 @@ def fresh(shared, tmp_path):
 def log(caplog):
     caplog.set_level("INFO", "demo_pipeline")
     return caplog
+
+
+@pytest.fixture
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

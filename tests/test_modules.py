@@ -19,12 +19,7 @@ from demo_pipeline.patch import wary
 WIDTH = 8
 STATIC = CPU | {"build_static_batch": True}
 
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
 
 
 class Layer(nn.Module):

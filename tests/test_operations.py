@@ -19,12 +19,7 @@ from demo_pipeline.export.rewrites import LOWERINGS
 from demo_pipeline.options import REWRITES
 from demo_pipeline.runtime.kernels import CANDIDATES
 
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
 
 
 class Warp(nn.Module):

@@ -13,12 +13,7 @@ from demo_pipeline.runtime.manifest import read_manifest, write_manifest
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
 
 
 class Normed(nn.Module):

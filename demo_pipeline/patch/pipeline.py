@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
 from diffusers.image_processor import VaeImageProcessor
 from torch import nn
 
@@ -32,8 +31,6 @@ OUT_OF_MEMORY = "the GPU ran out of memory: lower --batch-size, --height or --wi
 
 
 def attach(pipe: Any, options: Options) -> None:
-    if not isinstance(pipe, DiffusionPipeline):
-        raise TypeError(f"accelerate takes a diffusers pipeline, not a {type(pipe).__name__}")
     known = {name for attribute, _, role in roles(pipe) for name in (attribute, role.name)}
     if unknown := set(options.torch_fallback) - known:
         raise OptionError(
@@ -112,9 +109,8 @@ def _accelerated_class(plain: Any, options: Options) -> type:
 
 def _take_fewer_steps(bound: inspect.BoundArguments, fast: Fast) -> None:
     for name, parameter in bound.signature.parameters.items():
-        if name.endswith("num_inference_steps") and isinstance(
-            count := bound.arguments.get(name, parameter.default), int
-        ):
+        count = bound.arguments.get(name, parameter.default)
+        if name.endswith("num_inference_steps") and isinstance(count, int):
             bound.arguments[name] = fast.fewer(count)
 
 

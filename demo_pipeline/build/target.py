@@ -1,6 +1,5 @@
 """Which runtime the engines are for, and how they are arranged for it."""
 
-import importlib.metadata
 import importlib.util
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +62,10 @@ class Target:
     def key(self) -> dict[str, Any]:
         key = {"backend": self.backend, "placement": self.placement, "rewrites": self.rewrites}
         if not self.is_tensorrt:
-            return key | {"runtime": importlib.metadata.version("onnxruntime"), "opset": self.options.onnx_opset}
+            return key | {
+                "runtime": importlib.import_module("onnxruntime").__version__,
+                "opset": self.options.onnx_opset,
+            }
         return key | {
             "runtime": library(self.backend).trt.__version__,
             "gpu": torch.cuda.get_device_name(self.device) if self.has_gpu else ANY_GPU,

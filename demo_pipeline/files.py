@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 
 import xxhash
+
+PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # the name of a file that `write_atomically` has not finished
 
 
 def digest(content: object) -> str:
@@ -29,8 +32,12 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
 def can_write(folder: Path) -> bool:
     """Whether files can be made in it, once it has itself been made."""
-    folder = folder.absolute()
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    nearest = nearest_existing(folder)
     return os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()

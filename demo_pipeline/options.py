@@ -94,6 +94,11 @@ class Options:
         return self.build_only or self.onnx_export_only
 
     @property
+    def is_forced(self) -> bool:
+        """Whether engines are built again, whatever is cached."""
+        return self.force_engine_build or self.force_onnx_export
+
+    @property
     def precisions(self) -> set[str]:
         """The 8-bit formats asked for, of which there may be one."""
         asked = {name for name in PRECISIONS if getattr(self, name)}
@@ -142,6 +147,11 @@ CONFLICTS: list[tuple[Callable[[Options], object], str]] = [
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def is_valid_text(text: str) -> bool:
+    """Bytes that could not be decoded arrive as surrogates."""
+    return text == text.encode(errors="replace").decode()
 
 
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:

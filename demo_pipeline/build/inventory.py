@@ -10,11 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from demo_pipeline.build.cache import LOCK
+from demo_pipeline.files import PARTIAL
 from demo_pipeline.runtime.manifest import FORMAT_VERSION, MANIFEST, damaged_files, read_manifest
 
 FOLDER = re.compile(r".+-[0-9a-f]{16}")
 # What a killed build leaves: a file on its way to its name, or a baked model in its scratch folder.
-LEFTOVER = re.compile(r"\.[0-9a-f]{32}\.partial|\.\w{8}/model\.onnx(\.data)?")
+LEFTOVER = re.compile(PARTIAL.pattern + r"|\.\w{8}/model\.onnx(\.data)?")
 ALWAYS_OURS = re.compile(r"[0-9a-f]{16}\.(plan|onnx)|(manifest|origins|errors)\.json|kernels\.cache")
 
 

@@ -49,7 +49,7 @@ class Job:
         """Whatever is cached, then what would have to be built, from the widest range of shapes to the narrowest."""
         first, *narrower = self.shapes.narrowings()
         jobs = [self, *(replace(self, shapes=shapes, asked=first.summary()) for shapes in narrower)]
-        if not self._is_forced:
+        if not self.target.options.is_forced:
             is_portable = self.target.has_gpu and self.target.backend == "tensorrt-rtx"
             prebuilt = [replace(self, target=replace(self.target, device=torch.device("cpu")))] * is_portable
             for job in jobs + prebuilt:
@@ -60,13 +60,9 @@ class Job:
     def in_fp32(self) -> "Job":
         return replace(self, target=replace(self.target, in_fp32=True), shortcuts=EXACT)
 
-    @property
-    def _is_forced(self) -> bool:
-        return self.target.options.force_engine_build or self.target.options.force_onnx_export
-
     @functools.cached_property
     def is_cached(self) -> bool:
-        return not self._is_forced and self.entry.is_whole()
+        return not self.target.options.is_forced and self.entry.is_whole()
 
     @functools.cached_property
     def graph_key(self) -> dict[str, Any]:
@@ -93,13 +89,13 @@ class Job:
 
     def build(self) -> Path:
         """The engine's folder, built now unless it is cached."""
-        entry = self.entry
+        entry, is_forced = self.entry, self.target.options.is_forced
         if self.is_cached:
             logger.debug("%s: using %s", self.name, entry.folder)
             return entry.folder
         with entry.locked():
-            if self._is_forced or not entry.is_whole():  # another process may have built it while we waited
-                logger.info("building %s: %s", self.name, "forced" if self._is_forced else entry.why_missing())
+            if is_forced or not entry.is_whole():  # another process may have built it while we waited
+                logger.info("building %s: %s", self.name, "forced" if is_forced else entry.why_missing())
                 started = time.perf_counter()
                 with compilers() as pool:
                     pool.start(self.target, len(self.weights))

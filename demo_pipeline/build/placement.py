@@ -51,7 +51,7 @@ class Placement:
             return {}
         if self.target.placement == "pytorch":
             return {operation: Choice(next(iter(CANDIDATES[operation.kind]))) for operation in operations}
-        is_forced = self.target.options.force_engine_build or self.target.options.force_onnx_export
+        is_forced = self.target.options.is_forced
         if new := [operation for operation in operations if is_forced or self._key(operation) not in _measured]:
             self._measure(new)
         records = [_measured[self._key(operation)] for operation in operations]

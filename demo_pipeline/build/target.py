@@ -89,6 +89,10 @@ def indexed(device: torch.device) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
+
+
 def choose_target(options: Options, device: torch.device) -> Target:
     backend, has_gpu = options.backend, device.type == "cuda"
     if device.type not in ("cpu", "cuda"):
@@ -104,7 +108,7 @@ def choose_target(options: Options, device: torch.device) -> Target:
     if backend != "onnxruntime" and needs_gpu and not has_gpu:
         cause = "the pipeline is on the CPU" if torch.cuda.is_available() else "PyTorch finds none"
         raise BackendError(f"--backend {backend} needs an NVIDIA GPU, and {cause}: try --backend onnxruntime")
-    if "fp8" in options.precisions and not (has_gpu and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY):
+    if "fp8" in options.precisions and not has_fp8(device):
         here = torch.cuda.get_device_name(device) if has_gpu else "the CPU"
         raise OptionError(f"--fp8 needs a GPU of compute capability 8.9 or more, and this runs on {here}: try --int8")
     return Target(backend, device, options)

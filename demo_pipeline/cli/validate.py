@@ -1,15 +1,15 @@
-"""Refuses what can be refused without loading a model. Standard library only."""
+"""Refuses what can be refused without loading a model. Imports nothing slow."""
 
 import dataclasses
 import math
-import os
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from demo_pipeline.errors import OptionError
-from demo_pipeline.options import Options, flag, require_count, require_image_side
+from demo_pipeline.files import nearest_existing
+from demo_pipeline.options import Options, flag, is_valid_text, require_count, require_image_side
 
 COUNTS = {
     "batch_size": (1, 1024),
@@ -74,7 +74,7 @@ def _check_numbers(args: Namespace) -> None:
                 raise OptionError(f"{flag(name)} must be above 0 and at most 1, not {value}")
             elif ("guidance" in name and value < 0) or (name == "shift" and value <= 0):
                 raise OptionError(f"{flag(name)} cannot be {value}")
-            elif "prompt" in name and value != value.encode(errors="replace").decode():
+            elif "prompt" in name and not is_valid_text(value):
                 raise OptionError(f"the prompt {value!a} holds bytes that are not valid text")
 
 
@@ -138,11 +138,11 @@ def _check_folders(args: Namespace) -> None:
         folders |= {name: getattr(args, name) for name in names}
     for name, folder in folders.items():
         if folder is not None:
-            _require_writable(name, Path(folder).absolute())
+            _require_writable(name, Path(folder))
 
 
 def _require_writable(name: str, path: Path) -> None:
-    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    existing = nearest_existing(path)
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:

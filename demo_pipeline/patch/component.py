@@ -16,7 +16,7 @@ from demo_pipeline.errors import PipelineError, UnsupportedError
 from demo_pipeline.export.call import Call
 from demo_pipeline.options import Options
 from demo_pipeline.patch import lora, request
-from demo_pipeline.patch.methods import Patch
+from demo_pipeline.patch.methods import Patch, find_patch
 from demo_pipeline.patch.reference import Reference
 from demo_pipeline.patch.roles import Role
 from demo_pipeline.patch.router import Route, Router
@@ -170,3 +170,8 @@ class Component:
         status = self.status
         status.runs_on, status.reason, status.engine, status.error = "pytorch", reason, None, None
         status.pytorch_calls += 1
+
+
+def find_component(module: nn.Module, method: str) -> Component | None:
+    patch = find_patch(module, method)
+    return patch.replacement if patch and isinstance(patch.replacement, Component) else None

@@ -8,8 +8,7 @@ from torch import nn
 from demo_pipeline.build.target import choose_device, choose_target
 from demo_pipeline.errors import OptionError
 from demo_pipeline.options import Options, flag
-from demo_pipeline.patch.component import Component, Status
-from demo_pipeline.patch.methods import find_patch
+from demo_pipeline.patch.component import Status, find_component
 from demo_pipeline.patch.roles import Role
 from demo_pipeline.patch.wary import WaryComponent
 
@@ -40,15 +39,10 @@ def attach(module: nn.Module, options: Options) -> None:
 
 
 def detach(module: nn.Module) -> None:
-    if component := _component(module):
+    if component := find_component(module, ROLE.method):
         component.remove()
 
 
 def statuses(module: nn.Module) -> dict[str, Status]:
-    component = _component(module)
+    component = find_component(module, ROLE.method)
     return {ROLE.name: component.status if component else Status("pytorch", "it was left out")}
-
-
-def _component(module: nn.Module) -> Component | None:
-    patch = find_patch(module, ROLE.method)
-    return patch.replacement if patch and isinstance(patch.replacement, Component) else None

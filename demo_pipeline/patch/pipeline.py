@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from diffusers.image_processor import VaeImageProcessor
-from torch import nn
 
 from demo_pipeline.build.compilers import compilers
 from demo_pipeline.build.target import choose_device, choose_target, indexed
@@ -19,8 +18,7 @@ from demo_pipeline.errors import OptionError, PipelineError
 from demo_pipeline.fast import Fast
 from demo_pipeline.options import Options
 from demo_pipeline.patch import host, request, schedulers
-from demo_pipeline.patch.component import Component, Status
-from demo_pipeline.patch.methods import find_patch
+from demo_pipeline.patch.component import Component, Status, find_component
 from demo_pipeline.patch.prompts import warn_of_dropped_text
 from demo_pipeline.patch.reuse import Reuse
 from demo_pipeline.patch.roles import roles
@@ -55,25 +53,20 @@ def attach(pipe: Any, options: Options) -> None:
 
 def detach(pipe: Any) -> None:
     for _, module, role in reversed(list(roles(pipe))):
-        if component := _component(module, role.method):
+        if component := find_component(module, role.method):
             component.remove()
     pipe.__class__ = vars(type(pipe)).get("_plain_class", type(pipe))
 
 
 def statuses(pipe: Any) -> dict[str, Status]:
-    found = {role.name: _component(module, role.method) for _, module, role in roles(pipe)}
+    found = {role.name: find_component(module, role.method) for _, module, role in roles(pipe)}
     return {name: each.status if each else Status("pytorch", "it was left out") for name, each in found.items()}
-
-
-def _component(module: nn.Module, method: str) -> Component | None:
-    patch = find_patch(module, method)
-    return patch.replacement if patch and isinstance(patch.replacement, Component) else None
 
 
 def _components(pipe: Any, options: Options) -> list[Component]:
     """Asked for each request, so that a component which the user has swapped in gets engines too."""
     return [
-        _component(module, role.method) or Component(module, role, options)
+        find_component(module, role.method) or Component(module, role, options)
         for attribute, module, role in roles(pipe)
         if not {attribute, role.name} & set(options.torch_fallback)
     ]

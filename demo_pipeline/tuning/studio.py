@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from demo_pipeline.build.target import FP8_CAPABILITY, choose_device
+from demo_pipeline.build.target import choose_device, has_fp8
 from demo_pipeline.errors import OptionError, PipelineError, root_cause
 from demo_pipeline.fast import Fast
 from demo_pipeline.options import Options
-from demo_pipeline.patch.methods import find_patch
+from demo_pipeline.patch.component import find_component
 from demo_pipeline.patch.pipeline import attach, detach
 from demo_pipeline.patch.roles import roles
 from demo_pipeline.tuning.trial import Drawing, Sample
@@ -36,8 +36,7 @@ class Studio:
     @property
     def precision(self) -> str:
         """The 8-bit format to try here."""
-        has_fp8 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= FP8_CAPABILITY
-        return "fp8" if has_fp8 else "int8"
+        return "fp8" if has_fp8(self.device) else "int8"
 
     def draw(self, settings: Fast, samples: Sequence[Sample]) -> Drawing:
         size = self.options.batch_size
@@ -76,8 +75,8 @@ class Studio:
 
 def options_of(pipe: Any) -> Options | None:
     """What it was accelerated with, if it was."""
-    patches = filter(None, (find_patch(module, role.method) for _, module, role in roles(pipe)))
-    return next(filter(None, (getattr(patch.replacement, "options", None) for patch in patches)), None)
+    found = (find_component(module, role.method) for _, module, role in roles(pipe))
+    return next((component.options for component in found if component), None)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ A file is whole or absent, and its name holds a digest of what was asked for.
 import contextlib
 import os
 import random
-import re
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from demo_pipeline.cli.batch.rows import Row
 from demo_pipeline.cli.save import name_stem
 from demo_pipeline.errors import PipelineError
 from demo_pipeline.fast import read_fast
-from demo_pipeline.files import digest, file_digest, write_atomically
+from demo_pipeline.files import PARTIAL, digest, file_digest, write_atomically
 
 SOURCE_FLAGS = ("model", "model_config", "refiner_model")
 # With the sources and the row, these decide the image. How it is computed may change between a kill and its resume.
@@ -28,7 +27,6 @@ IMAGE_FLAGS = (
     *("prior_denoising_steps", "prior_guidance_scale", "decoder_guidance_scale"),
 )
 MODEL_FILES = ("*.safetensors", "*.bin", "*config.json")
-PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 class Folder:

@@ -20,6 +20,7 @@ CHOICES: dict[str, Sequence[Any]] = {
     "onnx_opset": range(18, 24),
 }
 REWRITES = (
+    "added_convolution",
     "channels_last",
     "fused_projections",
     "gated_linear",

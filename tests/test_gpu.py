@@ -148,13 +148,21 @@ def test_moving_a_component_away_frees_its_memory(shared):
 
 
 NORM = {"epsilon": 1e-5, "silu": 1}
+SAME = {"stride": [1, 1], "padding": [1, 1], "dilation": [1, 1], "groups": 1, "offsets": [0, 0, 0, 24]}
+HEADS = {"heads": 2, "causal": 0, "scale": 2.0}
 OPERANDS = [
+    ("Attention", [(2, 70, 80), (2, 77, 240), (2, 77, 240)], HEADS | {"widths": [80] * 3, "offsets": [0, 80, 160]}),
+    ("Attention", [(1, 3, 256), (1, 384, 256), (1, 384, 256)], HEADS | {"widths": [256] * 3, "offsets": [0] * 3}),
+    ("Convolution", [(3, 72, 5, 11), (88, 72, 3, 3), (88,), (3, 200)], SAME),
+    ("Convolution", [(2, 24, 65, 87), (328, 24, 3, 3), (328,), (2, 328, 65, 87)], SAME),
+    ("Convolution", [(1, 72, 1, 9), (16, 72, 1, 1)], SAME | {"padding": [0, 0]}),
     ("GroupNorm", [(2, 320, 65, 87), (320,), (320,)], NORM | {"groups": 32}),
     ("GroupNorm", [(1, 30, 5, 5), (30,), (30,)], NORM | {"groups": 3}),
     ("GroupNorm", [(3, 512, 200, 9), (512,), (512,)], NORM | {"groups": 2}),
     ("GatedLinear", [(3, 77, 200), (176, 200), (176,)], {}),
     ("Rotary", [(2, 33, 9 * 24), (24,), (1, 33, 1, 24), (1, 33, 1, 24)], {"epsilon": 1e-6}),
-    ("UpsampledConvolution", [(2, 72, 5, 7), (80, 72, 3, 3)], {"padding": 1}),
+    ("UpsampledConvolution", [(2, 72, 5, 7), (80, 72, 3, 3)], SAME),
+    ("UpsampledConvolution", [(1, 16, 33, 50), (80, 16, 3, 3), (80,), (1, 80, 66, 100)], SAME),
 ]
 
 

@@ -4,6 +4,7 @@ import onnx
 import pytest
 import torch
 from diffusers.models.activations import GEGLU
+from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.transformers.transformer_flux import FluxAttention
 from diffusers.models.upsampling import Upsample2D
 from support import CPU, GRAPHED
@@ -38,12 +39,30 @@ def joint_attention():
     return attention, (torch.randn(2, 7, 32), torch.randn(2, 3, 32), None, tuple(torch.randn(2, 10, 16)))
 
 
+class Resnet(nn.Module):
+    """Its first convolution is shifted by the time embedding, and its second has a residual."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 8, 1), nn.Conv2d(16, 3, 1)
+        self.blocks = nn.ModuleList(
+            ResnetBlock2D(in_channels=size, out_channels=16, temb_channels=8, groups=2) for size in (8, 16)
+        )
+
+    def forward(self, maps, time):
+        maps = self.first(maps)
+        for block in self.blocks:
+            maps = block(maps, time)
+        return self.last(maps)
+
+
 def upsampler():
     layers = nn.Conv2d(3, 8, 1), Upsample2D(8, use_conv=True), nn.Conv2d(8, 3, 1)
     return nn.Sequential(*layers), (torch.randn(2, 3, 5, 7),)
 
 
 MODELS = {
+    "Convolution": lambda: (Resnet(), (torch.randn(2, 3, 5, 7), torch.randn(2, 8))),
     "GatedLinear": lambda: (GEGLU(16, 24), (torch.randn(2, 5, 16),)),
     "Rotary": joint_attention,
     "UpsampledConvolution": upsampler,
@@ -83,6 +102,16 @@ def test_each_has_a_switch_and_builds_either_way(kind, fresh, monkeypatch):
         found, (model, given) = placed(kind, "engine", monkeypatch), MODELS[kind]()
         accelerate(model.eval(), device="cpu", build_only=True, disable=disable, **fresh)(*given)
         assert bool(found) == (not disable)
+
+
+@pytest.mark.parametrize(("rewrites", "addends"), [(REWRITES, {(2, 16), (2, 16, 5, 7)}), (["channels_last"], set())])
+def test_a_convolution_takes_in_its_shift_or_residual(rewrites, addends, fresh, monkeypatch):
+    monkeypatch.setattr(Target, "rewrites", rewrites)
+    found, (model, given) = placed("Convolution", "pytorch convolution", monkeypatch), MODELS["Convolution"]()
+    accelerate(model.eval(), **CPU, **GRAPHED, **fresh)(*given)
+    assert {operand.shape for each in found for operand in each.operands[3:]} == addends
+    steps = status(model)["module"].engine.program.steps
+    assert any(step.attributes["offsets"][-1] == 16 for step in steps if step.kernel) == bool(addends)
 
 
 @pytest.mark.gpu

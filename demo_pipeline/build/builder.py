@@ -22,7 +22,7 @@ GRAPH = "graph.onnx"
 def write_engine(job: Job) -> None:
     target, folder = job.target, job.entry.folder
     graph = Graph(_cached_graph(job), job.shapes, target.rewrites, target.options.onnx_opset, job.shortcuts)
-    placement = Placement(target, folder, makes_pixels=job.method == "decode")
+    placement = Placement(target, makes_pixels=job.method == "decode")
     if target.is_baked:
         program, files = write_baked_plan(graph, job.weights, target, folder)
     else:

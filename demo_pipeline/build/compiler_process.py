@@ -32,8 +32,9 @@ def serve(device: int) -> None:
                 config = cache.config_for(engine)  # which has to outlive the context
                 tensorrt.check(engine.create_execution_context(config), "compile a plan")
         elif caches.pop(request["cache"]).kernels is not None:
-            cache.merge_file()
-            cache.save()
+            for part in request["merge"]:
+                cache.merge(Path(part))
+            cache.save(Path(request["save"]))
         print("\ndone", flush=True)  # noqa: T201
 
 

@@ -9,6 +9,7 @@ import queue
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -46,7 +47,7 @@ class Compiler:
         self.process = subprocess.Popen(command, text=True, errors="replace", env=environment, **pipes)  # type: ignore[call-overload]
 
     def ask(self, **request: object) -> None:
-        """With a recipe, to write a plan and compile it; without, to add what it has compiled to the cache's file."""
+        """With a recipe, to write a plan and compile it; without, to save its kernels with those of some files."""
         with contextlib.suppress(OSError):
             self.process.stdin.write(json.dumps(request, default=str) + "\n")
             self.process.stdin.flush()
@@ -55,6 +56,11 @@ class Compiler:
                 break
             if line.strip():
                 logger.debug("a compiler says: %s", line.rstrip())
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(OSError):  # a request that it never read
+            self.process.communicate()
 
 
 class Compilers:
@@ -93,8 +99,11 @@ class Compilers:
 
         with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(target.builders) as pool:
             yield from pool.map(build_one, sorted(plans, key=lambda path: -len(plans[path].model.graph)))
-        for compiler in used:
-            compiler.ask(cache=cache)
+            if used:
+                first, *others = used
+                parts = {compiler: Path(scratch, f"{number}.cache") for number, compiler in enumerate(others)}
+                list(pool.map(lambda compiler: compiler.ask(cache=cache, merge=[], save=parts[compiler]), parts))
+                first.ask(cache=cache, merge=list(parts.values()), save=cache)
 
 
 def _recipe(segment: "Segment", scratch: Path, target: Target, symbols: Symbols) -> Recipe:
@@ -135,7 +144,4 @@ def compilers() -> Iterator[Compilers]:
     finally:
         _current.reset(token)
         for compiler in own.running:
-            compiler.process.kill()
-        for compiler in own.running:
-            with contextlib.suppress(OSError):  # a request that it never read
-                compiler.process.communicate()
+            threading.Thread(target=compiler.stop).start()  # the driver takes most of a second to let them go

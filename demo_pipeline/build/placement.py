@@ -1,6 +1,5 @@
 """Decides where each operation runs, by timing the candidates on this card."""
 
-import contextlib
 import contextvars
 import functools
 import logging
@@ -18,11 +17,12 @@ from torch import Tensor
 
 from demo_pipeline.build import stopwatch
 from demo_pipeline.build.compilers import compilers
+from demo_pipeline.build.rehearsal import random_inputs, warm_up
 from demo_pipeline.build.target import Target
 from demo_pipeline.build.verify import tolerance_of, verify
 from demo_pipeline.errors import root_cause
 from demo_pipeline.export.graph import Choice
-from demo_pipeline.export.operation import Operand, Operation
+from demo_pipeline.export.operation import Operation
 from demo_pipeline.export.rewrites import ENGINE
 from demo_pipeline.files import digest
 from demo_pipeline.runtime.cuda import Lane
@@ -41,8 +41,8 @@ _measured: dict[Hashable, dict[str, Any]] = {}  # engines of one process have ma
 class Placement:
     """Chooses a kernel or a form for each operation, and keeps each measurement for the manifest."""
 
-    def __init__(self, target: Target, folder: Path, makes_pixels: bool) -> None:
-        self.target, self.folder, self.makes_pixels = target, folder, makes_pixels
+    def __init__(self, target: Target, makes_pixels: bool) -> None:
+        self.target, self.makes_pixels = target, makes_pixels
         self.setting = digest(target.key())
         self.records: list[dict[str, Any]] = []
 
@@ -69,8 +69,7 @@ class Placement:
         # PyTorch explains at length why a kernel does not apply.
         with self.lane.after(None), warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as background:
             building = background.submit(contextvars.copy_context().run, self._build, operations)
-            for operation in operations:
-                self._compile_kernels(operation)
+            warm_up(operations, self.lane)
             forms, compiled = building.result(), time.perf_counter()
             for operation in operations:
                 _measured[self._key(operation)] = self._race(operation, forms[operation])
@@ -79,32 +78,23 @@ class Placement:
 
     def _build(self, operations: list[Operation]) -> dict[Operation, Forms]:
         """Each form of each operation as a plan of its own."""
-        target, cache = self.target, self.folder / KERNEL_CACHE  # the engine will reuse the kernels compiled here
+        target = self.target
         segments = {(operation, form): operation.alone(form) for operation in operations for form in operation.forms}
         with tempfile.TemporaryDirectory() as scratch, compilers() as pool:
+            cache = Path(scratch, KERNEL_CACHE)  # not the engine's, which would carry the losers for ever
             paths = {Path(scratch, segment.name): segment for segment in segments.values()}
             failures = {path.name: str(error) for path, error in pool.build(paths, target, cache) if error}
             plans = Plans(target.backend, [path for path in paths if path.name not in failures], target.device, cache)
-        plans.save_kernels()
         built: Forms = {**plans.by_name, **failures}
         return {each: {form: built[segments[each, form].name] for form in each.forms} for each in operations}
 
-    def _kernels(self, operation: Operation) -> tuple[list[Tensor], dict[str, Callable[[], Tensor]]]:
-        """Random inputs, and each kernel's call on them."""
-        torch.cuda.empty_cache()  # so that building takes no more memory than running
-        generator = torch.Generator(self.lane.device).manual_seed(0)  # the user's seed is not ours to advance
-        inputs = [_random(operand, generator) for operand in operation.operands]
-        kernels = CANDIDATES[operation.kind].items()
-        return inputs, {name: functools.partial(kernel, *inputs, **operation.attributes) for name, kernel in kernels}
-
-    def _compile_kernels(self, operation: Operation) -> None:
-        """Triton and cuDNN compile on first use, which can happen while the plans do."""
-        for run in self._kernels(operation)[1].values():
-            with contextlib.suppress(Exception):  # it will fail again when it is timed, and be recorded then
-                run()
-
     def _race(self, operation: Operation, forms: Forms) -> dict[str, Any]:
-        inputs, kernels = self._kernels(operation)
+        torch.cuda.empty_cache()  # so that building takes no more memory than running
+        inputs = random_inputs(operation, self.lane.device)
+        kernels = {
+            name: functools.partial(kernel, *inputs, **operation.attributes)
+            for name, kernel in CANDIDATES[operation.kind].items()
+        }
         expected = next(iter(kernels.values()))()
         # TensorRT adds some fp16 products in fp16. A decoder's error goes straight to the pixels, and it runs once.
         is_strict = self.makes_pixels and expected.dtype == torch.float16
@@ -134,16 +124,3 @@ class Placement:
 
 def _only_result(plan: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Tensor:
     return plan(*inputs)[0]
-
-
-def _random(operand: Operand, generator: torch.Generator) -> Tensor:
-    dtype, device = getattr(torch, operand.dtype), generator.device
-    if dtype == torch.bool:
-        return torch.rand(operand.shape, generator=generator, device=device) > 0.05
-    if dtype.itemsize == 1:  # the levels of a quantised weight
-        return torch.randint(-4, 5, operand.shape, generator=generator, device=device, dtype=torch.int8).to(dtype)
-    layout = torch.channels_last if operand.channels_last else torch.contiguous_format
-    blank = torch.empty(operand.shape, dtype=dtype, device=device, memory_format=layout)
-    # At a trained layer's scale, a product stays within fp16's range.
-    spread = math.prod(operand.shape[1:]) ** -0.5 if operand.is_weight else 1
-    return blank.normal_(std=spread, generator=generator)

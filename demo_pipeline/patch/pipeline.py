@@ -22,6 +22,7 @@ from demo_pipeline.patch.component import Component, Status, find_component
 from demo_pipeline.patch.prompts import warn_of_dropped_text
 from demo_pipeline.patch.reuse import Reuse
 from demo_pipeline.patch.roles import roles
+from demo_pipeline.runtime.kernels import start_triton
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ def attach(pipe: Any, options: Options) -> None:
     device = choose_device(options, pipe._execution_device)
     target = choose_target(options, device)
 
+    if target.placement.startswith("measured"):
+        start_triton(device)
     detach(pipe)
     if options.low_vram and target.has_gpu:
         pipe.enable_model_cpu_offload(device=device)

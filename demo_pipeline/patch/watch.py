@@ -45,7 +45,7 @@ class Watch:
             elif isinstance(item, ndarray):
                 self.arrays.append(item)
             elif isinstance(item, dict):
-                self.collections.append(item.values())
+                self.collections.append(item.values() if item else item)  # so many views would set off the collector
                 pending += (value for name, value in item.items() if name not in UNWATCHED)
             elif isinstance(item, list | set | tuple | deque):
                 if not isinstance(item, tuple):

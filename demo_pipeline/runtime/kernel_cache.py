@@ -27,28 +27,30 @@ class KernelCache:
         config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
         if self.kernels is None:
             self.kernels, self._owners = check(config.create_runtime_cache(), "create a kernel cache"), (config, engine)
-            self.merge_file()
+            self._saved_size = self.merge(self.path)
         check(config.set_runtime_cache(self.kernels), "attach a kernel cache")
         return config
 
-    def merge_file(self) -> None:
-        """It holds machine code, so it starts with a digest. One that is damaged or does not fit gets replaced."""
-        if not self.path.exists():
-            return
-        content = self.path.read_bytes()
+    def merge(self, path: Path) -> int:
+        """Returns the bytes taken. It is machine code, so a file starts with a digest, and a bad one is passed over."""
+        if not path.exists():
+            return 0
+        content = path.read_bytes()
         saved = content[DIGEST_LENGTH:]
         if content[:DIGEST_LENGTH] != digest(saved).encode():
-            logger.info("replacing %s: it is damaged", self.path)
+            logger.info("replacing %s: it is damaged", path)
         elif not self.kernels.deserialize(saved):
-            logger.info("replacing %s: %s", self.path, self.library.first_error())
+            logger.info("replacing %s: %s", path, self.library.first_error())
         else:
-            self._saved_size = len(saved)
+            return len(saved)
+        return 0
 
-    def save(self) -> None:
+    def save(self, path: Path | None = None) -> None:
+        """Only if there is anything new."""
         kernels = bytes(self.library.check(self.kernels.serialize(), "serialise its kernel cache"))
         if len(kernels) != self._saved_size:
             self._saved_size = len(kernels)
             try:
-                write_atomically(self.path, digest(kernels).encode() + kernels)
+                write_atomically(path or self.path, digest(kernels).encode() + kernels)
             except OSError as error:  # a read-only engine folder still runs
                 logger.info("compiled kernels were not saved: %s", error)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from demo_pipeline.export.rewrites import (
+    added_convolution,
     attention,
     convolution,
     gated_linear,
@@ -29,6 +30,7 @@ GATHERINGS: list[tuple[Callable[[ir.Model], None], str | None]] = [
     (group_norm.gather, None),
     (convolution.gather, None),
     (upsampled_convolution.gather, "upsampled_convolution"),
+    (added_convolution.gather, "added_convolution"),
     (grid_sample.gather, None),
     (linear.gather, None),
     (gated_linear.gather, "gated_linear"),

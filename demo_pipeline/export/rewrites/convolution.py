@@ -1,42 +1,37 @@
-"""Convolution apart from its bias. PyTorch adds a bias in a pass of its own, which the next plan does for free."""
+"""A convolution together with its bias."""
 
 import onnx_ir as ir
 
-from demo_pipeline.export.editing import CHANNELS_LAST, DOMAIN, Before, attributes, inputs, nodes
-
-BIASED = "biased"
+from demo_pipeline.export.editing import CHANNELS_LAST, DOMAIN, Before, attributes, dims, inputs, nodes
 
 
 def gather(model: ir.Model) -> None:
     for node in nodes(model, "Conv"):
-        op, settings, (features, weight, *bias) = Before(node), attributes(node), inputs(node)
-        pads, output = list(settings.get("pads", [0] * 4)), node.outputs[0]
-        if pads[:2] != pads[2:] or not all(value.meta.get(CHANNELS_LAST) for value in (features, weight, output)):
-            continue
-        product = op.Convolution(
-            features,
-            weight,
-            domain=DOMAIN,
-            stride=settings.get("strides", [1, 1]),
-            padding=pads[:2],
-            dilation=settings.get("dilations", [1, 1]),
-            groups=settings.get("group", 1),
-        )
-        product.type, product.shape, product.meta[CHANNELS_LAST] = output.type, output.shape, True
-        result = op.Add(product, op.Reshape(*bias, [-1, 1, 1])) if bias else product
-        product.meta[BIASED] = bias, result
-        op.replace(result)
+        op, settings, operands = Before(node), attributes(node), inputs(node)
+        pads = list(settings.get("pads", [0] * 4))
+        if pads[:2] == pads[2:] and all(value.meta.get(CHANNELS_LAST) for value in (*operands[:2], *node.outputs)):
+            whole = op.Convolution(
+                *operands,
+                domain=DOMAIN,
+                stride=settings.get("strides", [1, 1]),
+                padding=pads[:2],
+                dilation=settings.get("dilations", [1, 1]),
+                groups=settings.get("group", 1),
+                offsets=[0] * len(operands),
+            )
+            op.replace(whole)
 
 
 def lower(node: ir.Node) -> None:
-    op, settings = Before(node), attributes(node)
-    bias, result = node.outputs[0].meta.get(BIASED, ([], None))
-    whole = op.Conv(
-        *inputs(node),
-        *bias,
+    op, settings, operands = Before(node), attributes(node), inputs(node)
+    result = op.Conv(
+        *operands[:3],
         strides=settings["stride"],
         pads=list(settings["padding"]) * 2,
         dilations=settings["dilation"],
         group=settings["groups"],
     )
-    op.replace(whole, result)
+    for addend in operands[3:]:
+        result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+        result = op.Add(result, op.Unsqueeze(addend, [2, 3]) if len(dims(addend)) == 2 else addend)
+    op.replace(result)

@@ -1,8 +1,8 @@
 """Projections of one tensor become one matmul, whose weights are the parameters stacked in place.
 
 That fuses query, key and value; the prompt's keys and values across all layers; and each block's share of the time
-embedding. Attention outside the engine reads its columns of the result directly. Other readers need them split
-out, which pays only for vectors.
+embedding. Outside the engine, attention and convolution read their columns of the result directly. Other readers
+need them split out, which pays only for vectors.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from demo_pipeline.export.editing import DOMAIN, PARAMETERS, Before, dims, input
 
 # Stacking needs room for a second copy while it runs.
 MAX_STACKED_ELEMENTS = 2**29
+COLUMNS = {"Attention": (0, 1, 2), "Convolution": (3,)}  # the inputs that have an offset
 
 
 def fuse(model: ir.Model) -> None:
@@ -21,7 +22,7 @@ def fuse(model: ir.Model) -> None:
     for node in nodes(model, "Linear", domain=DOMAIN):
         source, *weights = inputs(node)
         is_private = all(len(weight.uses()) == 1 for weight in weights) and not node.outputs[0].is_graph_output()
-        if is_private and (len(dims(source)) == 2 or _feeds_attention(node)):
+        if is_private and (len(dims(source)) == 2 or all(_reads_columns(*use) for use in node.outputs[0].uses())):
             siblings[source, len(weights)].append(node)
 
     for (source, _), group in siblings.items():
@@ -32,26 +33,25 @@ def fuse(model: ir.Model) -> None:
         stacks = [_stacked(model, parts) for parts in zip(*(inputs(node)[1:] for node in group), strict=True)]
         fused = op.Linear(source, *stacks, domain=DOMAIN)
         fused.type, fused.shape = source.type, ir.Shape([*dims(source)[:-1], sum(widths)])
+        for node, offset in zip(group, itertools.accumulate([0, *widths]), strict=False):
+            _read_columns(node.outputs[0], fused, offset)
         if len(dims(source)) == 2:
             split = ir.node("Split", [fused, op.constant(widths)], {"axis": 1}, num_outputs=len(group))
             model.graph.insert_before(group[0], split)
             for node, part in zip(group, split.outputs, strict=True):
                 op.replace(part, node.outputs[0])
-        else:
-            for node, offset in zip(group, itertools.accumulate([0, *widths]), strict=False):
-                _read_columns(node.outputs[0], fused, offset)
 
 
-def _feeds_attention(node: ir.Node) -> bool:
-    return all(reader.op_type == "Attention" and slot < 3 for reader, slot in node.outputs[0].uses())
+def _reads_columns(reader: ir.Node, slot: int) -> bool:
+    return reader.domain == DOMAIN and slot in COLUMNS.get(reader.op_type, ())
 
 
 def _read_columns(old: ir.Value, fused: ir.Value, offset: int) -> None:
-    for attention, slot in list(old.uses()):
-        offsets = list(attention.attributes.get_ints("offsets", []))
+    for reader, slot in [use for use in old.uses() if _reads_columns(*use)]:
+        offsets = list(reader.attributes.get_ints("offsets", []))
         offsets[slot] = offset
-        attention.attributes.add(ir.AttrInt64s("offsets", offsets))
-        attention.replace_input_with(slot, fused)
+        reader.attributes.add(ir.AttrInt64s("offsets", offsets))
+        reader.replace_input_with(slot, fused)
 
 
 def _stacked(model: ir.Model, parts: tuple[ir.Value, ...]) -> ir.Value:

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from demo_pipeline.runtime.triton_kernels.common import card, take_turn
+
 ROWS, COLUMNS, DEPTH = 128, 64, 64  # of a tile of the result
 
 
@@ -21,6 +23,7 @@ def gated_linear(tokens: Tensor, weight: Tensor, bias: Tensor, stages: int) -> T
         TensorDescriptor.from_tensor(result, [ROWS, COLUMNS]),
         *(bias, width, rows.shape[1], ROWS, COLUMNS, DEPTH),
         num_stages=stages,
+        launch_pdl=card(rows.device).overlaps,
     )
     return result.unflatten(0, tokens.shape[:-1])
 
@@ -31,6 +34,7 @@ def _gated_linear(
 ):
     row, column = tl.program_id(0) * rows, tl.program_id(1) * columns
     product = tl.zeros((rows, 2 * columns), tl.float32)
+    take_turn()
     for start in range(0, features, depth):
         halves = weight.load([0, column, start]).reshape(2 * columns, depth)
         product = tl.dot(tokens.load([row, start]), halves.T, product)
@@ -44,6 +48,7 @@ def _gated_linear(
 @triton.jit
 def _gelu(x):
     """With Abramowitz and Stegun's erf, 7.1.26, which is within 1.5e-7 and has no branch."""
-    t = 1 / (1 + 0.3275911 * 0.70710678 * tl.abs(x))
+    divisor = 1 + 0.3275911 * 0.70710678 * tl.abs(x)
+    t = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
     series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
     return tl.maximum(x, 0) - 0.5 * tl.abs(x) * series * tl.exp2(-0.72134752 * x * x)

@@ -1,11 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, ANN202
-"""Group normalisation, with SiLU, of a channels-last feature map: one pass to sum, one to write.
+"""Group normalisation, with SiLU, of a channels-last feature map: one pass to sum, one to write."""
 
-Triton reads annotations as instructions, so the kernel annotates its constants alone.
-"""
-
-import functools
 import math
 
 import torch
@@ -13,9 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demo_pipeline.runtime.triton_kernels.common import card, fast_silu, take_turn
+
 WIDTH = 128  # channels in a tile
-ROWS = 64  # pixels in a tile
-WARPS = 8
+ROWS = 32  # pixels in a tile
+RESIDENTS = 2  # programs for each multiprocessor: a program's start and finish cost more than its tiles
 MAX_SLABS = 256
 
 
@@ -23,12 +21,10 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     """Each program takes a band of whole groups and a slab of pixels."""
     features = features.contiguous(memory_format=torch.channels_last)
     batch, channels, height, width = features.shape
-    pixels, size = height * width, channels // groups
+    pixels, size, gpu = height * width, channels // groups, card(features.device)
     band = math.gcd(groups, 1 << max(1, WIDTH // size).bit_length() - 1)
     bands, vector = groups // band, math.gcd(band * size, 8)
-    # A program's start and finish cost more than its tiles, so there is one to a multiprocessor, or two on large maps.
-    programs = _multiprocessors(features.device) * (2 if pixels > ROWS**2 else 1)
-    slabs = min(MAX_SLABS, -(-programs // (batch * bands)))
+    slabs = min(MAX_SLABS, -(-gpu.multiprocessors * RESIDENTS // (batch * bands)))
     slab = -(-pixels // (slabs * ROWS)) * ROWS
     slabs = -(-pixels // slab)
 
@@ -37,13 +33,8 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     arguments = features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, band * size // vector
     tile = vector, band, max(WIDTH, 1 << (size - 1).bit_length()), ROWS, MAX_SLABS
     for writes in (False, True):
-        _group_norm[bands, slabs, batch](*arguments, *tile, writes, num_warps=WARPS)
+        _group_norm[bands, slabs, batch](*arguments, *tile, writes, launch_pdl=gpu.overlaps)
     return result
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 # Sizes are plain arguments, so that a model needs a handful of compilations and a new image size needs none.
@@ -61,12 +52,13 @@ def _group_norm(
     image = tl.program_id(2).to(tl.int64) * pixels * channels
     first = image + tl.program_id(1).to(tl.int64) * slab * channels
     row, end = tl.arange(0, rows)[:, None], tl.minimum(slab, pixels - tl.program_id(1) * slab)
+    take_turn()
     # Sums are taken around each group's first value, so that a large mean does not cancel the variance.
     pivot = tl.load(features + image + channel // size * size, inside, other=0).to(tl.float32)
 
     if not writes:
         totals, squares = tl.zeros((rows, width), tl.float32), tl.zeros((rows, width), tl.float32)
-        for start in range(0, end, rows):
+        for start in tl.range(0, end, rows, num_stages=4):
             at, mask = first + (start + row) * channels + channel[None, :], (start + row < end) & inside[None, :]
             tile = tl.where(mask, tl.load(features + at, mask).to(tl.float32) - pivot[None, :], 0)
             totals += tile
@@ -83,9 +75,9 @@ def _group_norm(
         scale = tl.sum(tl.where(member, spread[:, None], 0), 0) * tl.load(weight + channel, inside).to(tl.float32)
         centre = pivot + tl.sum(tl.where(member, mean[:, None], 0), 0)
         shift = tl.load(bias + channel, inside).to(tl.float32) - centre * scale
-        for start in range(0, end, rows):
+        for start in tl.range(0, end, rows, num_stages=4):
             at, mask = first + (start + row) * channels + channel[None, :], (start + row < end) & inside[None, :]
             tile = tl.load(features + at, mask).to(tl.float32) * scale[None, :] + shift[None, :]
             if silu:
-                tile *= tl.sigmoid(tile)
+                tile = fast_silu(tile)
             tl.store(result + at, tile, mask)

@@ -21,12 +21,13 @@ def warm_up(operations: Sequence[Operation], lane: Lane) -> None:
     torch.cuda.empty_cache()
     size = max(_bytes(operand) for operation in operations for operand in operation.operands)
     zeros = torch.zeros(size + -size % 8, dtype=torch.uint8, device=lane.device)  # one block stands for every input
+    inputs = {operation: [_view(zeros, each) for each in operation.operands] for operation in operations}
 
     def run(kernel: Callable[..., Tensor], operations: Sequence[Operation]) -> None:
         for operation in operations:
             # A failure comes again when the kernel is timed, and is recorded then.
             with torch.cuda.stream(lane.stream), contextlib.suppress(Exception):
-                kernel(*(_view(zeros, each) for each in operation.operands), **operation.attributes)
+                kernel(*inputs[operation], **operation.attributes)
 
     small = [operation for operation in operations if _bytes(operation.operands[0]) <= SMALL]
     with ThreadPoolExecutor() as pool:

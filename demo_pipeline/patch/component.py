@@ -21,7 +21,7 @@ from demo_pipeline.patch.reference import Reference
 from demo_pipeline.patch.roles import Role
 from demo_pipeline.patch.router import Route, Router
 from demo_pipeline.patch.state import State
-from demo_pipeline.runtime.cuda import Lane
+from demo_pipeline.patch.thrift import thrift
 from demo_pipeline.runtime.engine import Engine
 
 logger = logging.getLogger(__name__)
@@ -99,10 +99,9 @@ class Component:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, call)
             if route is None:
-                if self.role.method == "decode":  # its run in PyTorch is the peak of the whole request
-                    Lane.make_room(state.device)
-                torch.cuda.empty_cache()  # what earlier builds left in the allocator
-                expected = self._run_pytorch(given.args, given.kwargs)
+                with thrift(state.device) if self.role.method == "decode" else contextlib.nullcontext():
+                    torch.cuda.empty_cache()  # what earlier builds left in the allocator
+                    expected = self._run_pytorch(given.args, given.kwargs)
                 # Some modules set attributes when they first run.
                 state = self._current_state()
                 weights = state.weights(scale, scope)

@@ -39,7 +39,7 @@ def attach(pipe: Any, options: Options) -> None:
     target = choose_target(options, device)
 
     if target.placement.startswith("measured"):
-        start_triton(device)
+        start_triton()
     detach(pipe)
     if options.low_vram and target.has_gpu:
         pipe.enable_model_cpu_offload(device=device)

@@ -91,14 +91,14 @@ _epilogue = TritonKernel("epilogue")
 
 
 @functools.cache
-def start_triton(device: torch.device) -> None:
-    """Its first launch spends most of a second on hashing and loading itself, which other work can overlap."""
+def start_triton() -> None:
+    """Before its first launch it hashes its own library, for half a second that other work can overlap."""
 
-    def launch() -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device):  # placement reports a Triton that fails
-            _epilogue(torch.empty(1, 16, 1, 1, device=device), torch.empty(16, device=device))
+    def start() -> None:
+        with contextlib.suppress(ImportError, AttributeError):
+            importlib.import_module("triton.runtime.cache").triton_key()
 
-    threading.Thread(target=launch).start()
+    threading.Thread(target=start).start()
 
 
 # The first kernel of each operation is the plainest, which the others are checked against.

@@ -19,7 +19,7 @@ def gather(model: ir.Model) -> None:
     for node in nodes(model, "Convolution", "UpsampledConvolution", domain=DOMAIN):
         result, add = node.outputs[0], only_reader(node.outputs[0])
         is_added = add and add.op_type == "Add" and add.outputs[0].meta.get(CHANNELS_LAST) and len(result.uses()) == 1
-        if not (add and is_added and add.outputs[0].uses() and len(inputs(node)) == 3):
+        if not (add and is_added and len(inputs(node)) == 3):
             continue
         [other] = (value for value in inputs(add) if value is not result)
         is_map = dims(other) == dims(result) and other.meta.get(CHANNELS_LAST)

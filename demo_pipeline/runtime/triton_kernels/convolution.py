@@ -65,9 +65,11 @@ def tiled(features: Tensor, taps: Tensor, terms: Sequence[Tensor], offsets: Sequ
     share = triton.cdiv(steps, max(1, min(room, steps // MIN_STEPS)))
     splits = triton.cdiv(steps, share)
     parts = result.new_empty(splits, result.numel(), dtype=torch.float32) if splits > 1 else None
-    matrix = taps.view(phases * outputs, -1)
+    # Flattened first, since an axis of size 1 may have any stride and a descriptor takes only whole ones.
+    maps = features.permute(0, 2, 3, 1).contiguous().flatten().view(batch, height, width, channels)
+    matrix = taps.flatten().view(phases * outputs, -1)
     _convolution[areas * bands, phases, splits](
-        TensorDescriptor.from_tensor(features.permute(0, 2, 3, 1).contiguous(), [images, rows, SIDE, depth]),
+        TensorDescriptor.from_tensor(maps, [images, rows, SIDE, depth]),
         *(TensorDescriptor.from_tensor(matrix, [size or 16, depth]) for size in (tile.outputs, tile.more_outputs)),
         *((result, *addends(terms, offsets)) if parts is None else (parts, *addends((), None))),
         *(batch, height, width, channels, outputs, side, scale, share),

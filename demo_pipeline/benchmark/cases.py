@@ -41,15 +41,14 @@ class Case:
 
 
 SD15 = Case("sd15", "Euler", 30, 7.5, (512, 512), repeats=10)
+SDXL = Case("sdxl", "Euler", 30, 5.0, (1024, 1024), repeats=5)
 AGAINST_EAGER = replace(SD15, repeats=3, contenders=("eager", "ours"))
 LARGE = ("eager", "torch.compile", "ours", "ours-fast")
 CASES = {
     "sd15-30-euler": replace(SD15, contenders=(*EXACT, "ours-fast")),
     "sd15-30-pndm": replace(SD15, scheduler="PNDM"),
     "sd15-1-step": replace(SD15, steps=1, guidance=0.0, repeats=40),
-    "sdxl-30": Case(
-        "sdxl", "Euler", 30, 5.0, (1024, 1024), repeats=5, contenders=(*LARGE, "ours-fp8"), swaps_loras=True
-    ),
+    "sdxl-30": replace(SDXL, contenders=(*LARGE, "ours-fp8")),
     "flux-28": Case("flux", "FlowMatchEuler", 28, 3.5, (1024, 1024), 3, (*LARGE, "torch.compile+cache")),
     "sd15-low-vram": replace(AGAINST_EAGER, options={"build_static_batch": True, "low_vram": True}),
     "sd15-batch-4": replace(AGAINST_EAGER, batch=4),
@@ -58,4 +57,5 @@ CASES = {
     "sd15-controlnet": replace(AGAINST_EAGER, task="controlnet"),
     "sd15-default-flags": replace(AGAINST_EAGER, options={}),
     "sd15-dynamic-shape": replace(AGAINST_EAGER, options={"build_dynamic_shape": True}),
+    "sdxl-lora-swap": replace(SDXL, repeats=3, contenders=AGAINST_EAGER.contenders, swaps_loras=True),
 }

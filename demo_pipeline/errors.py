@@ -17,6 +17,10 @@ class UnsupportedError(PipelineError):
     """A call cannot become an engine, so PyTorch has to run it."""
 
 
+class BuildError(UnsupportedError):
+    """The exporter or the backend failed on a call that should have become an engine."""
+
+
 class MismatchError(UnsupportedError):
     """An engine ran, and its result is not PyTorch's."""
 

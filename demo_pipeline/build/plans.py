@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from demo_pipeline.errors import BackendError, UnsupportedError
+from demo_pipeline.errors import BackendError, BuildError
 from demo_pipeline.runtime.library import library
 
 _import_lock = threading.Lock()
@@ -76,7 +76,7 @@ def build_plan(recipe: Recipe) -> bytes:
             config = polygraphy.create_config(builder, network, tf32=True, **settings)
         return bytes(polygraphy.engine_bytes_from_network((builder, network, parser), config, timing_cache))
     except PolygraphyException as error:
-        raise UnsupportedError(f"{recipe.backend} could not build it: {tensorrt.first_error()}") from error
+        raise BuildError(f"{recipe.backend} could not build it: {tensorrt.first_error()}") from error
 
 
 def _set_formats(network: Any, channels_last: Sequence[str], trt: Any) -> None:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import random
-import re
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -32,7 +31,6 @@ from demo_pipeline.patch.roles import roles
 WARM_UP_STEPS = 4
 WARM_UP_SECONDS = 1  # for all the runs after the first
 REFINER_STRENGTH = 0.3
-BUILD_FAILURE = re.compile("export failed|could not (be rewritten|build it|load the graph)")
 
 
 def generate(args: Namespace, options: Options) -> None:
@@ -161,7 +159,7 @@ class Run:
         """PyTorch stands in for an engine that could not be made, which gives right images but is no success."""
         for pipe in filter(None, (self.pipe, self.refiner)):
             for name, status in statuses(pipe).items():
-                if BUILD_FAILURE.search(status.reason or ""):
+                if status.build_failed:
                     raise PipelineError(f"{name}: {status.reason}\nTo run it in PyTorch, add --torch-fallback {name}.")
 
 

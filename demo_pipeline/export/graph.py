@@ -6,7 +6,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from demo_pipeline.errors import UnsupportedError
+from demo_pipeline.errors import BuildError
 from demo_pipeline.export import reuse
 from demo_pipeline.export.editing import DOMAIN, ORIGIN, Before, nodes, sweep
 from demo_pipeline.export.operation import Operation
@@ -56,7 +56,7 @@ class Graph:
         try:
             return self._cut(place)
         except (AssertionError, LookupError, TypeError, ValueError) as error:  # a pattern that no pass foresaw
-            raise UnsupportedError(f"its graph could not be rewritten: {error!r}") from error
+            raise BuildError(f"its graph could not be rewritten: {error!r}") from error
 
     def _cut(self, place: Placer) -> Partition:
         if "channels_last" in self.rewrites:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
-from demo_pipeline.errors import UnsupportedError, root_cause
+from demo_pipeline.errors import BuildError, UnsupportedError, root_cause
 from demo_pipeline.export import repeats, simplify
 from demo_pipeline.export.architecture import base_tensors, skeleton
 from demo_pipeline.export.call import Call, Result
@@ -43,7 +43,7 @@ def trace(module: nn.Module, method: str, call: Call, shapes: Shapes) -> bytes:
             logger.debug("a trace failed: %s", root_cause(error))
             failure = error
     assert failure
-    raise UnsupportedError(f"export failed: {root_cause(failure)}") from failure
+    raise BuildError(f"export failed: {root_cause(failure)}") from failure
 
 
 def _export(

@@ -12,7 +12,7 @@ from diffusers.models.embeddings import Timesteps
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from demo_pipeline.errors import PipelineError, UnsupportedError
+from demo_pipeline.errors import BuildError, PipelineError, UnsupportedError
 from demo_pipeline.export.call import Call
 from demo_pipeline.options import Options
 from demo_pipeline.patch import lora, request
@@ -37,6 +37,7 @@ class Status:
     error: float | None = None  # the engine's, against PyTorch, in relative L2
     engine_calls: int = 0
     pytorch_calls: int = 0
+    build_failed: bool = False  # as opposed to a call that no engine could serve
 
 
 class Component:
@@ -77,7 +78,7 @@ class Component:
             except UnsupportedError as error:
                 if self.options.only_prepares:
                     raise PipelineError(f"{self.role.name}: {error}") from error
-                self._note_fallback(str(error))
+                self._note_fallback(error)
                 result = self._run_pytorch(args, kwargs)
         if scope := request.current.get():
             scope.note(self.role.name, result)
@@ -109,7 +110,7 @@ class Component:
                     reference = Reference(self.module, self.role.method, self.patch.original, call, expected)
                     route = self.router.add(state, weights, call, reference)
                 except UnsupportedError as error:  # running it again could draw other random numbers
-                    self._note_fallback(str(error))
+                    self._note_fallback(error)
                     return expected
             state.bind(engine := route.engine, weights)
             self._route = route
@@ -120,7 +121,7 @@ class Component:
             reuse = scope.reuse if scope and engine.kept else None
             outputs = reuse.run(route, engine.kept, infer) if reuse else infer({})
         status = self.status
-        status.runs_on, status.reason = route.engine.backend, None
+        status.runs_on, status.reason, status.build_failed = route.engine.backend, None, False
         status.engine, status.error = route.engine, route.error
         status.engine_calls += 1
         return route.result.assemble(outputs)
@@ -162,12 +163,13 @@ class Component:
         )
         return self.patch.original(*args, **kwargs)
 
-    def _note_fallback(self, reason: str) -> None:
-        if reason not in self._warned:
+    def _note_fallback(self, cause: Exception) -> None:
+        if (reason := str(cause)) not in self._warned:
             self._warned.add(reason)
             logger.warning("%s stays in PyTorch: %s", self.role.name, reason)
         status = self.status
         status.runs_on, status.reason, status.engine, status.error = "pytorch", reason, None, None
+        status.build_failed = isinstance(cause, BuildError)
         status.pytorch_calls += 1
 
 

@@ -1,5 +1,6 @@
 """Finds, builds and proves the engine for each kind of call that a component receives."""
 
+import copy
 import functools
 import logging
 import weakref
@@ -41,14 +42,14 @@ class Route:
 class Router:
     def __init__(self, module: nn.Module, role: Role, options: Options) -> None:
         self.module, self.role, self.options = module, role, options
-        self._routes: Recent[Hashable, Route | str] = Recent()  # a string is the reason for having none
+        self._routes: Recent[Hashable, Route | UnsupportedError] = Recent()
         self._blanks: Recent[Hashable, Any] = Recent()
         self._engines: weakref.WeakValueDictionary[tuple[Path, torch.device], Engine] = weakref.WeakValueDictionary()
 
     def find(self, state: State, call: Call) -> Route | None:
         route = self._routes.get(self._key(state, call))
-        if isinstance(route, str):
-            raise UnsupportedError(route)
+        if isinstance(route, UnsupportedError):
+            raise copy.copy(route)
         return route
 
     def add(self, state: State, weights: dict[str, Tensor], call: Call, reference: Reference) -> Route:
@@ -66,7 +67,7 @@ class Router:
                 logger.warning("%s: %s; trying an engine that computes in fp32", job.name, error)
                 route = self._first_success(prove, job.in_fp32())
         except UnsupportedError as error:
-            self._routes.put(key, str(error))
+            self._routes.put(key, copy.copy(error))  # without its traceback, which holds the tensors
             raise
         self._routes.put(key, route)
         return route

@@ -24,7 +24,8 @@ class _Refusal(Exception):
     """Carries PyTorch's result past the building of an engine. Making the call again would repeat its effects."""
 
     def __init__(self, reason: str, result: Any) -> None:
-        self.reason, self.result = reason, result
+        super().__init__(reason)
+        self.result = result
 
 
 class WaryComponent(Component):
@@ -50,10 +51,10 @@ class WaryComponent(Component):
                     raise UnsupportedError(self._cause)
                 result = self._run_engine(bound)
             except _Refusal as refusal:
-                self._note_fallback(refusal.reason)
+                self._note_fallback(refusal)
                 return refusal.result
             except UnsupportedError as error:
-                self._note_fallback(str(error))
+                self._note_fallback(error)
                 args, kwargs = self._placed(args, kwargs)
                 return self.patch.original(*args, **kwargs)
             if self._misses == misses:

@@ -6,7 +6,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from demo_pipeline.errors import UnsupportedError, root_cause
+from demo_pipeline.errors import BuildError, UnsupportedError, root_cause
 
 
 class Plan:
@@ -20,7 +20,7 @@ class Plan:
         try:
             self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # its errors share no other base class
-            raise UnsupportedError(f"onnxruntime could not load the graph: {root_cause(error)}") from error
+            raise BuildError(f"onnxruntime could not load the graph: {root_cause(error)}") from error
         self.inputs = [value.name for value in self.session.get_inputs()]
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:

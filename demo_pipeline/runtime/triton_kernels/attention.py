@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demo_pipeline.runtime.triton_kernels.common import at_least_once, card, take_turn
+from demo_pipeline.runtime.triton_kernels.common import at_least_once
 
 ROWS = 64  # queries in a tile
 MAX_HEAD_SIZE = 256
@@ -38,7 +38,6 @@ def attention(
         *(argument for each in columns for argument in (each, *each.stride()[:2])),
         *(result, scale * math.log2(math.e), length, count, size, main, rest, ROWS, keys, count % keys == 0),
         num_stages=2 if keys > ROWS else 3,
-        launch_pdl=card(result.device).overlaps,
     )
     return result
 
@@ -56,7 +55,6 @@ def _attention(
     key += image * key_batch + head * size
     value += image * value_batch + head * size
     result += ((image * length + row) * heads + head) * size
-    take_turn()
     front = tl.arange(0, main)[None, :]
     asked, mixed = tl.load(query + front, (row < length) & (front < size), other=0), tl.zeros((rows, main), tl.float32)
     if rest:

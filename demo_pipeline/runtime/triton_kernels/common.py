@@ -1,34 +1,17 @@
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, ANN201
-"""What the kernels share: the card's size, a start that overlaps the kernel before, and small functions."""
+"""What the kernels share: the card's size, and small functions."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
-
-
-class Card(NamedTuple):
-    multiprocessors: int
-    overlaps: bool  # for `launch_pdl`, in a kernel that calls `take_turn`
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major >= 9)
-
-
-@triton.jit
-def take_turn():
-    """Call before touching memory: wait for the kernel before, and let the one after get ready."""
-    if cuda_capability_geq(9):
-        gdc_wait()
-        gdc_launch_dependents()
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit

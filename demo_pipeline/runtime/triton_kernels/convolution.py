@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from demo_pipeline.runtime.triton_kernels.common import at_least_once, card, take_turn
+from demo_pipeline.runtime.triton_kernels.common import at_least_once, multiprocessors
 from demo_pipeline.runtime.triton_kernels.epilogue import addends, epilogue, with_terms
 
 STEP_BYTES = 128  # of each pixel's channels
@@ -55,13 +55,13 @@ def convolution(
 def tiled(features: Tensor, taps: Tensor, terms: Sequence[Tensor], offsets: Sequence[int] | None, tile: Tile) -> Tensor:
     """`taps` is [phases, outputs, side, side, channels]. Four phases fill the corners of a map of twice the size."""
     (batch, channels, height, width), (phases, outputs, side) = features.shape, taps.shape[:3]
-    scale, depth, gpu = 2 if phases > 1 else 1, STEP_BYTES // features.itemsize, card(features.device)
+    scale, depth = 2 if phases > 1 else 1, STEP_BYTES // features.itemsize
     result = features.new_empty(batch, scale * height, scale * width, outputs).permute(0, 3, 1, 2)
     rows = SIDE if height <= SIDE else tile.pixels // SIDE
     images = tile.pixels // (rows * SIDE)
     areas = triton.cdiv(batch, images) * triton.cdiv(height, rows) * triton.cdiv(width, SIDE)
     bands, steps = triton.cdiv(outputs, tile.outputs + tile.more_outputs), side**2 * triton.cdiv(channels, depth)
-    room = gpu.multiprocessors * tile.residents // (areas * bands * phases)
+    room = multiprocessors(features.device) * tile.residents // (areas * bands * phases)
     share = triton.cdiv(steps, max(1, min(room, steps // MIN_STEPS)))
     splits = triton.cdiv(steps, share)
     parts = result.new_empty(splits, result.numel(), dtype=torch.float32) if splits > 1 else None
@@ -75,7 +75,6 @@ def tiled(features: Tensor, taps: Tensor, terms: Sequence[Tensor], offsets: Sequ
         *(batch, height, width, channels, outputs, side, scale, share),
         *(images, rows, SIDE, depth, tile.outputs, tile.more_outputs),
         num_stages=tile.stages,
-        launch_pdl=gpu.overlaps,
     )
     return result if parts is None else epilogue(result, *terms, offsets=offsets, parts=parts)
 
@@ -97,7 +96,6 @@ def _convolution(
     total = tl.zeros((band, pixels), tl.float32)
     if more:
         more_total = tl.zeros((more, pixels), tl.float32)
-    take_turn()
     for _ in range(at_least_once(tl.minimum(share, side * side * chunks - first))):
         corner = [first_image, top + y + phase // 2 - side // 2, left + x + phase % 2 - side // 2, chunk * depth]
         box = features.load(corner).reshape(pixels, depth).T  # zeros beyond the edges

@@ -10,8 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demo_pipeline.runtime.triton_kernels.common import card, take_turn
-
 TILE = 1024
 
 
@@ -26,8 +24,7 @@ def epilogue(
     size, count = result.numel() // batch, 1 if parts is None else len(parts)
     tile = TILE if count == 1 else TILE // 2
     _epilogue[triton.cdiv(size, tile), batch](
-        *(result if parts is None else parts, count, result, *addends(terms, offsets), size, channels, tile),
-        launch_pdl=card(result.device).overlaps,
+        result if parts is None else parts, count, result, *addends(terms, offsets), size, channels, tile
     )
     return result
 
@@ -56,7 +53,6 @@ def _epilogue(parts, count, result, bias, addend, image_step, pixel_step, size, 
     image, place = tl.program_id(1).to(tl.int64), tl.program_id(0).to(size.dtype) * tile + tl.arange(0, tile)
     at, inside = image * size + place, place < size
     pixel, channel = place // channels, place % channels
-    take_turn()
     total = tl.load(parts + at, inside).to(tl.float32)
     total = with_terms(total, bias, addend, image_step, pixel_step, image, pixel, channel, channels, inside)
     for first in range(1, count, 4):

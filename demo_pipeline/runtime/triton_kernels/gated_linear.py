@@ -7,8 +7,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from demo_pipeline.runtime.triton_kernels.common import card, take_turn
-
 ROWS, COLUMNS, DEPTH = 128, 64, 64  # of a tile of the result
 
 
@@ -23,7 +21,6 @@ def gated_linear(tokens: Tensor, weight: Tensor, bias: Tensor, stages: int) -> T
         TensorDescriptor.from_tensor(result, [ROWS, COLUMNS]),
         *(bias, width, rows.shape[1], ROWS, COLUMNS, DEPTH),
         num_stages=stages,
-        launch_pdl=card(rows.device).overlaps,
     )
     return result.unflatten(0, tokens.shape[:-1])
 
@@ -34,7 +31,6 @@ def _gated_linear(
 ):
     row, column = tl.program_id(0) * rows, tl.program_id(1) * columns
     product = tl.zeros((rows, 2 * columns), tl.float32)
-    take_turn()
     for start in range(0, features, depth):
         halves = weight.load([0, column, start]).reshape(2 * columns, depth)
         product = tl.dot(tokens.load([row, start]), halves.T, product)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demo_pipeline.runtime.triton_kernels.common import card, fast_silu, take_turn
+from demo_pipeline.runtime.triton_kernels.common import fast_silu, multiprocessors
 
 WIDTH = 128  # channels in a tile
 ROWS = 32  # pixels in a tile
@@ -21,10 +21,10 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     """Each program takes a band of whole groups and a slab of pixels."""
     features = features.contiguous(memory_format=torch.channels_last)
     batch, channels, height, width = features.shape
-    pixels, size, gpu = height * width, channels // groups, card(features.device)
+    pixels, size = height * width, channels // groups
     band = math.gcd(groups, 1 << max(1, WIDTH // size).bit_length() - 1)
     bands, vector = groups // band, math.gcd(band * size, 8)
-    slabs = min(MAX_SLABS, -(-gpu.multiprocessors * RESIDENTS // (batch * bands)))
+    slabs = min(MAX_SLABS, -(-multiprocessors(features.device) * RESIDENTS // (batch * bands)))
     slab = -(-pixels // (slabs * ROWS)) * ROWS
     slabs = -(-pixels // slab)
 
@@ -33,7 +33,7 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     arguments = features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, band * size // vector
     tile = vector, band, max(WIDTH, 1 << (size - 1).bit_length()), ROWS, MAX_SLABS
     for writes in (False, True):
-        _group_norm[bands, slabs, batch](*arguments, *tile, writes, launch_pdl=gpu.overlaps)
+        _group_norm[bands, slabs, batch](*arguments, *tile, writes)
     return result
 
 
@@ -52,7 +52,6 @@ def _group_norm(
     image = tl.program_id(2).to(tl.int64) * pixels * channels
     first = image + tl.program_id(1).to(tl.int64) * slab * channels
     row, end = tl.arange(0, rows)[:, None], tl.minimum(slab, pixels - tl.program_id(1) * slab)
-    take_turn()
     # Sums are taken around each group's first value, so that a large mean does not cancel the variance.
     pivot = tl.load(features + image + channel // size * size, inside, other=0).to(tl.float32)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demo_pipeline.runtime.triton_kernels.common import card, fast_silu, take_turn
+from demo_pipeline.runtime.triton_kernels.common import fast_silu
 
 TILE = 8192
 WARPS = 16
@@ -23,9 +23,7 @@ def small_group_norm(
     size, result = channels // groups, torch.empty_like(features)
     vector, lanes = math.gcd(size, 8), triton.next_power_of_2(size)
     arguments = features, weight, bias, result, epsilon, silu, height * width, size // vector
-    _small_group_norm[groups, batch](
-        *arguments, vector, lanes, max(1, TILE // lanes), num_warps=WARPS, launch_pdl=card(features.device).overlaps
-    )
+    _small_group_norm[groups, batch](*arguments, vector, lanes, max(1, TILE // lanes), num_warps=WARPS)
     return result
 
 
@@ -37,7 +35,6 @@ def _small_group_norm(
     size, lane, row = vectors * vector, tl.arange(0, lanes)[None, :], tl.arange(0, rows)[:, None]
     channels, inside = size * tl.num_programs(0), lane < size
     first = tl.program_id(1).to(tl.int64) * pixels * channels + tl.program_id(0) * size
-    take_turn()
     # Sums are taken around the first value, so that a large mean does not cancel the variance.
     pivot = tl.load(features + first).to(tl.float32)
     scale = tl.load(weight + tl.program_id(0) * size + lane, inside).to(tl.float32)

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from demo_pipeline.runtime.triton_kernels.common import card, take_turn
 from demo_pipeline.runtime.triton_kernels.convolution import TILES, tiled
 
 TILE = 512
@@ -23,7 +22,7 @@ def subpixel_convolution(
     outputs, inputs = weight.shape[:2]
     taps, weight = weight.new_empty(4, outputs, 2, 2, inputs), weight.contiguous(memory_format=torch.channels_last)
     grid = (triton.cdiv(outputs * inputs, TILE),)
-    _sum_taps[grid](weight, taps, inputs, outputs, TILE, num_warps=2, launch_pdl=card(taps.device).overlaps)
+    _sum_taps[grid](weight, taps, inputs, outputs, TILE, num_warps=2)
     return tiled(features, taps, terms, offsets, TILES[tile])
 
 
@@ -32,7 +31,6 @@ def _sum_taps(weight, taps, inputs, outputs, tile: tl.constexpr):
     """Along each axis, neighbours that read the same pixel add up: a, b, c become a, b + c and a + b, c."""
     at = tl.program_id(0) * tile + tl.arange(0, tile)
     target, source, inside = at // inputs, at % inputs, at < outputs * inputs
-    take_turn()
     nine = [
         tl.load(weight + (target * 9 + tap) * inputs + source, inside).to(tl.float32)
         for tap in (0, 1, 2, 3, 4, 5, 6, 7, 8)

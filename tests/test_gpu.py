@@ -176,3 +176,14 @@ def test_each_kernel_matches_pytorchs_at_awkward_sizes(kind, shapes, settings):
     expected = plain(*(each.float() for each in inputs), **settings)
     for kernel in others:
         torch.testing.assert_close(kernel(*inputs, **settings).float(), expected, atol=2e-2, rtol=2e-3)
+
+
+def test_compiling_ahead_launches_nothing_and_leaves_the_kernel_ready():
+    from demo_pipeline.runtime.triton_kernels.epilogue import epilogue
+    from demo_pipeline.runtime.triton_kernels.launching import only_compiling
+
+    maps, bias = torch.zeros(1, 7, 1, 1, device="cuda"), torch.ones(7, device="cuda")
+    with only_compiling(maps.device):
+        epilogue(maps, bias)
+    assert not maps.any()
+    assert epilogue(maps, bias).flatten().equal(bias)

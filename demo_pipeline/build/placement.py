@@ -69,7 +69,7 @@ class Placement:
         # PyTorch explains at length why a kernel does not apply.
         with self.lane.after(None), warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as background:
             building = background.submit(contextvars.copy_context().run, self._build, operations)
-            warm_up(operations, self.lane)
+            warm_up(operations, self.lane.device)
             forms, compiled = building.result(), time.perf_counter()
             for operation in operations:
                 _measured[self._key(operation)] = self._race(operation, forms[operation])

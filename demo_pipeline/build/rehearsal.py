@@ -2,45 +2,41 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from demo_pipeline.export.operation import Operand, Operation
-from demo_pipeline.runtime.cuda import Lane
 from demo_pipeline.runtime.kernels import CANDIDATES, TritonKernel
 
-SMALL = 2**24  # bytes of an input. Larger operations would take too much memory side by side
+LARGE = 2**24  # bytes of an input. The allocator would keep a block for each size of result
 MINOR = 0.1  # the scale of biases and residuals, so that they do not hide a product's error
 
 
-def warm_up(operations: Sequence[Operation], lane: Lane) -> None:
-    """Each Triton kernel gets a thread. PyTorch's stay on this one, since it keeps cuDNN's plans for each thread."""
+def warm_up(operations: Sequence[Operation], device: torch.device) -> None:
+    """Triton compiles on other threads. PyTorch's kernels run on this one, for which alone it keeps cuDNN's plans."""
     torch.cuda.empty_cache()
     size = max(_bytes(operand) for operation in operations for operand in operation.operands)
-    zeros = torch.zeros(size + -size % 8, dtype=torch.uint8, device=lane.device)  # one block stands for every input
-    inputs = {operation: [_view(zeros, each) for each in operation.operands] for operation in operations}
+    zeros = torch.zeros(size + -size % 8, dtype=torch.uint8, device=device)  # one block stands for every input
 
-    def run(kernel: Callable[..., Tensor], operations: Sequence[Operation]) -> None:
+    def run(in_triton: bool) -> None:
         for operation in operations:
-            # A failure comes again when the kernel is timed, and is recorded then.
-            with torch.cuda.stream(lane.stream), contextlib.suppress(Exception):
-                kernel(*inputs[operation], **operation.attributes)
-
-    small = [operation for operation in operations if _bytes(operation.operands[0]) <= SMALL]
-    with ThreadPoolExecutor() as pool:
-        for kind, kernels in CANDIDATES.items():
-            for kernel in kernels.values():
-                if isinstance(kernel, TritonKernel):
-                    pool.submit(run, kernel, [operation for operation in small if operation.kind == kind])
-        for operation in operations:
+            inputs = [_view(zeros, each) for each in operation.operands]
             for kernel in CANDIDATES[operation.kind].values():
-                if operation not in small or not isinstance(kernel, TritonKernel):
-                    run(kernel, [operation])
-            if operation not in small:
+                if isinstance(kernel, TritonKernel) == in_triton:
+                    with contextlib.suppress(Exception):  # it comes again when the kernel is timed, and is recorded
+                        kernel(*inputs, **operation.attributes)
+            if inputs[0].nbytes > LARGE:
                 torch.cuda.empty_cache()
+
+    with contextlib.suppress(ImportError):  # without Triton, there is nothing to overlap
+        from demo_pipeline.runtime.triton_kernels.launching import only_compiling
+
+        with only_compiling(device) as start_compilers:
+            run(in_triton=True)
+            start_compilers()
+            run(in_triton=False)
 
 
 def _bytes(operand: Operand) -> int:

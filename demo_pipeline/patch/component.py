@@ -100,7 +100,7 @@ class Component:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, call)
             if route is None:
-                with thrift(state.device) if self.role.method == "decode" else contextlib.nullcontext():
+                with thrift(state.device, self.role):
                     torch.cuda.empty_cache()  # what earlier builds left in the allocator
                     expected = self._run_pytorch(given.args, given.kwargs)
                 # Some modules set attributes when they first run.

@@ -92,11 +92,12 @@ _epilogue = TritonKernel("epilogue")
 
 @functools.cache
 def start_triton() -> None:
-    """Before its first launch it hashes its own library, for half a second that other work can overlap."""
+    """Before its first launch it hashes its own library and builds its driver, which other work can overlap."""
 
     def start() -> None:
-        with contextlib.suppress(ImportError, AttributeError):
+        with contextlib.suppress(Exception):  # it comes again at that launch
             importlib.import_module("triton.runtime.cache").triton_key()
+            _ = importlib.import_module("triton.runtime").driver.active
 
     threading.Thread(target=start).start()
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demo_pipeline.runtime.triton_kernels.common import at_least_once
+from demo_pipeline.runtime.triton_kernels.launching import launch
 
 ROWS = 64  # queries in a tile
 MAX_HEAD_SIZE = 256
@@ -34,7 +35,7 @@ def attention(
     result, count = columns[0].new_empty(columns[0].shape), inputs[1].shape[1]
     main = max(16, 1 << size.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
-    _attention[triton.cdiv(length, ROWS), heads, batch](
+    launch(_attention, triton.cdiv(length, ROWS), heads, batch)(
         *(argument for each in columns for argument in (each, *each.stride()[:2])),
         *(result, scale * math.log2(math.e), length, count, size, main, rest, ROWS, keys, count % keys == 0),
         num_stages=2 if keys > ROWS else 3,

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from demo_pipeline.runtime.triton_kernels.common import at_least_once, multiprocessors
 from demo_pipeline.runtime.triton_kernels.epilogue import addends, epilogue, with_terms
+from demo_pipeline.runtime.triton_kernels.launching import launch
 
 STEP_BYTES = 128  # of each pixel's channels
 SIDE = 8  # of the square of pixels that tiles are made of
@@ -68,7 +69,7 @@ def tiled(features: Tensor, taps: Tensor, terms: Sequence[Tensor], offsets: Sequ
     # Flattened first, since an axis of size 1 may have any stride and a descriptor takes only whole ones.
     maps = features.permute(0, 2, 3, 1).contiguous().flatten().view(batch, height, width, channels)
     matrix = taps.flatten().view(phases * outputs, -1)
-    _convolution[areas * bands, phases, splits](
+    launch(_convolution, areas * bands, phases, splits)(
         TensorDescriptor.from_tensor(maps, [images, rows, SIDE, depth]),
         *(TensorDescriptor.from_tensor(matrix, [size or 16, depth]) for size in (tile.outputs, tile.more_outputs)),
         *((result, *addends(terms, offsets)) if parts is None else (parts, *addends((), None))),

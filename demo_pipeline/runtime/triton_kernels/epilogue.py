@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demo_pipeline.runtime.triton_kernels.launching import launch
+
 TILE = 1024
 
 
@@ -23,7 +25,7 @@ def epilogue(
     batch, channels = result.shape[:2]
     size, count = result.numel() // batch, 1 if parts is None else len(parts)
     tile = TILE if count == 1 else TILE // 2
-    _epilogue[triton.cdiv(size, tile), batch](
+    launch(_epilogue, triton.cdiv(size, tile), batch)(
         result if parts is None else parts, count, result, *addends(terms, offsets), size, channels, tile
     )
     return result

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from demo_pipeline.runtime.triton_kernels.launching import launch
+
 ROWS, COLUMNS, DEPTH = 128, 64, 64  # of a tile of the result
 
 
@@ -15,7 +17,7 @@ def gated_linear(tokens: Tensor, weight: Tensor, bias: Tensor, stages: int) -> T
     rows, width = tokens.flatten(0, -2).contiguous(), len(weight) // 2
     result = rows.new_empty(len(rows), width)
     tiles = triton.cdiv(len(rows), ROWS), triton.cdiv(width, COLUMNS)
-    _gated_linear[tiles](
+    launch(_gated_linear, *tiles)(
         TensorDescriptor.from_tensor(rows, [ROWS, DEPTH]),
         TensorDescriptor.from_tensor(weight.view(2, width, -1), [2, COLUMNS, DEPTH]),
         TensorDescriptor.from_tensor(result, [ROWS, COLUMNS]),

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demo_pipeline.runtime.triton_kernels.common import fast_silu, multiprocessors
+from demo_pipeline.runtime.triton_kernels.launching import launch
 
 WIDTH = 128  # channels in a tile
 ROWS = 32  # pixels in a tile
@@ -33,7 +34,7 @@ def group_norm(features: Tensor, weight: Tensor, bias: Tensor, *, groups: int, e
     arguments = features, sums, weight, bias, result, epsilon, silu, pixels, slab, size, band * size // vector
     tile = vector, band, max(WIDTH, 1 << (size - 1).bit_length()), ROWS, MAX_SLABS
     for writes in (False, True):
-        _group_norm[bands, slabs, batch](*arguments, *tile, writes)
+        launch(_group_norm, bands, slabs, batch)(*arguments, *tile, writes)
     return result
 
 

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demo_pipeline.runtime.triton_kernels.launching import launch
+
 
 def quantize(matrix: Tensor, levels: Tensor, scales: Tensor, top: float, least: float) -> None:
     width = triton.next_power_of_2(matrix.shape[1])
     rounds, warps = not levels.is_floating_point(), min(16, max(1, width // 1024))
-    _quantize[len(matrix),](matrix, levels, scales, top, least, matrix.shape[1], width, rounds, num_warps=warps)
+    launch(_quantize, len(matrix))(matrix, levels, scales, top, least, matrix.shape[1], width, rounds, num_warps=warps)
 
 
 @triton.jit

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from demo_pipeline.runtime.triton_kernels.launching import launch
+
 HEADS = 8  # in a tile
 
 
@@ -14,7 +16,7 @@ def rotary(tokens: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, epsilon:
     tokens, size = tokens.contiguous(), len(weight)
     batch, length, heads = *tokens.shape[:2], tokens.shape[2] // size
     result, tables = torch.empty_like(tokens), (cos.contiguous(), sin.contiguous())
-    _rotary[length, triton.cdiv(heads, HEADS), batch](
+    launch(_rotary, length, triton.cdiv(heads, HEADS), batch)(
         tokens, weight, *tables, result, epsilon, heads, size, triton.next_power_of_2(size), HEADS
     )
     return result

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demo_pipeline.runtime.triton_kernels.common import fast_silu
+from demo_pipeline.runtime.triton_kernels.launching import launch
 
 TILE = 8192
 WARPS = 16
@@ -23,7 +24,7 @@ def small_group_norm(
     size, result = channels // groups, torch.empty_like(features)
     vector, lanes = math.gcd(size, 8), triton.next_power_of_2(size)
     arguments = features, weight, bias, result, epsilon, silu, height * width, size // vector
-    _small_group_norm[groups, batch](*arguments, vector, lanes, max(1, TILE // lanes), num_warps=WARPS)
+    launch(_small_group_norm, groups, batch)(*arguments, vector, lanes, max(1, TILE // lanes), num_warps=WARPS)
     return result
 
 

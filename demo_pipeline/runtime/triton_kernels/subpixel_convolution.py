@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from demo_pipeline.runtime.triton_kernels.convolution import TILES, tiled
+from demo_pipeline.runtime.triton_kernels.launching import launch
 
 TILE = 512
 
@@ -21,8 +22,7 @@ def subpixel_convolution(
     """The taps are worked out at each call, so that they follow the weights."""
     outputs, inputs = weight.shape[:2]
     taps, weight = weight.new_empty(4, outputs, 2, 2, inputs), weight.contiguous(memory_format=torch.channels_last)
-    grid = (triton.cdiv(outputs * inputs, TILE),)
-    _sum_taps[grid](weight, taps, inputs, outputs, TILE, num_warps=2)
+    launch(_sum_taps, triton.cdiv(outputs * inputs, TILE))(weight, taps, inputs, outputs, TILE, num_warps=2)
     return tiled(features, taps, terms, offsets, TILES[tile])
 
 

@@ -20,6 +20,7 @@ class Limits:
 def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     side, size = (4096, 2**28) if device.type == "cuda" else (512, 2**26)
     matrix = torch.randn(side, side, dtype=dtype, device=device, generator=torch.Generator(device))
-    block = torch.zeros(size, dtype=torch.uint8, device=device)
+    # Copying to new memory would time a CPU's page faults.
+    source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
     tflops = 2 * side**3 / microseconds(lambda: matrix @ matrix.T, device) / 1e6
-    return Limits(round(tflops, 3), round(2 * size / microseconds(block.clone, device) / 1e3, 1))
+    return Limits(round(tflops, 3), round(2 * size / microseconds(lambda: target.copy_(source), device) / 1e3, 1))

@@ -29,7 +29,8 @@ REWRITES = (
     "upsampled_convolution",
 )
 BAKED_REWRITES = ("wide_gelu",)
-OPTIMIZATIONS = (*REWRITES, *BAKED_REWRITES, "host_timesteps", "async_scheduler", "device_pixels")
+CPU_REWRITES = ("subpixel_convolution",)
+OPTIMIZATIONS = (*REWRITES, *BAKED_REWRITES, *CPU_REWRITES, "host_timesteps", "async_scheduler", "device_pixels")
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,40 @@ def test_each_has_a_switch_and_builds_either_way(kind, fresh, monkeypatch):
         assert bool(found) == (not disable)
 
 
+def is_subpixel(model):
+    engine = status(model)["module"].engine
+    [step] = engine.program.steps
+    return any(node.op_type == "DepthToSpace" for node in onnx.load(engine.folder / step.plan).graph.node)
+
+
+@pytest.mark.parametrize(
+    ("upsampling", "convolution", "options", "applies"),
+    [
+        ({}, {}, {}, True),
+        ({}, {"bias": False}, {}, True),
+        ({}, {}, {"weights": "baked"}, True),
+        ({}, {}, {"disable": ["subpixel_convolution"]}, False),
+        ({"scale_factor": 3}, {}, {}, False),
+        ({"mode": "bilinear"}, {}, {}, False),
+        ({}, {"kernel_size": 5}, {}, False),
+        ({}, {"padding": 0}, {}, False),
+        ({}, {"padding_mode": "reflect"}, {}, False),
+        ({}, {"stride": 2}, {}, False),
+        ({}, {"dilation": 2}, {}, False),
+        ({}, {"groups": 2}, {}, False),
+    ],
+)
+def test_the_cpu_convolves_before_upsampling_where_that_is_exact(upsampling, convolution, options, applies, fresh):
+    model = nn.Sequential(
+        nn.Upsample(**{"scale_factor": 2} | upsampling),
+        nn.Conv2d(4, 6, **{"kernel_size": 3, "padding": 1} | convolution),
+    )
+    maps = torch.randn(2, 4, 5, 7)
+    expected = model(maps)
+    torch.testing.assert_close(accelerate(model.eval(), **CPU, **options, **fresh)(maps), expected)
+    assert is_subpixel(model) == applies
+
+
 @pytest.mark.parametrize(("rewrites", "addends"), [(REWRITES, {(2, 16), (2, 16, 5, 7)}), (["channels_last"], set())])
 def test_a_convolution_takes_in_its_shift_or_residual(rewrites, addends, fresh, monkeypatch):
     monkeypatch.setattr(Target, "rewrites", rewrites)

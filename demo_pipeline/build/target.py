@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from demo_pipeline.errors import BackendError, OptionError
-from demo_pipeline.options import BAKED_REWRITES, REWRITES, Options
+from demo_pipeline.options import BAKED_REWRITES, CPU_REWRITES, REWRITES, Options
 from demo_pipeline.runtime.library import library
 
 ANY_GPU = "any"
@@ -42,7 +42,7 @@ class Target:
     def rewrites(self) -> list[str]:
         if self.in_fp32:
             return ["full_precision"]
-        wanted = () if not self.is_tensorrt else BAKED_REWRITES if self.is_baked else REWRITES
+        wanted = CPU_REWRITES if not self.is_tensorrt else BAKED_REWRITES if self.is_baked else REWRITES
         return [name for name in wanted if name not in self.options.disable]
 
     @property

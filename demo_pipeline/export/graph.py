@@ -20,6 +20,7 @@ from demo_pipeline.export.rewrites import (
     fused_projections,
     portable,
     quantized_linear,
+    subpixel_convolution,
     untransposed_weights,
     wide_gelu,
 )
@@ -83,6 +84,8 @@ class Graph:
             untransposed_weights.rewrite(model)
         if "wide_gelu" in self.rewrites:
             wide_gelu.rewrite(model)
+        if "subpixel_convolution" in self.rewrites:
+            subpixel_convolution.rewrite(model)
         portable.restrict(model, self.opset)
         sweep(model)
         if "full_precision" in self.rewrites:

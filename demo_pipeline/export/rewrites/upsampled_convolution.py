@@ -13,14 +13,19 @@ PLAIN = {"stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
 def gather(model: ir.Model) -> None:
     for node in nodes(model, "Convolution", domain=DOMAIN):
         enlarged, weight = inputs(node)[:2]
-        resize = enlarged.producer()
-        if not resize or resize.op_type != "Resize" or not NEAREST.items() <= attributes(resize).items():
+        if (features := before_doubling(enlarged)) is None or not features.meta.get(CHANNELS_LAST):
             continue
-        features, *_, scales = inputs(resize)
-        is_doubled = len(resize.inputs) == 3 and constant(scales) == DOUBLED and features.meta.get(CHANNELS_LAST)
-        if is_doubled and PLAIN.items() <= attributes(node).items() and dims(weight)[2:] == [3, 3]:
+        if PLAIN.items() <= attributes(node).items() and dims(weight)[2:] == [3, 3]:
             node.op_type = "UpsampledConvolution"
             node.replace_input_with(0, features)
+
+
+def before_doubling(enlarged: ir.Value) -> ir.Value | None:
+    resize = enlarged.producer()
+    if not resize or resize.op_type != "Resize" or not NEAREST.items() <= attributes(resize).items():
+        return None
+    features, *_, scales = inputs(resize)
+    return features if len(resize.inputs) == 3 and constant(scales) == DOUBLED else None
 
 
 def lower(node: ir.Node) -> None:

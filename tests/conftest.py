@@ -8,6 +8,9 @@ import demo_pipeline  # noqa: F401  (turns telemetry off before any test imports
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
+if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):  # httpcore2 2.19 overflows on one of more than 24 days
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(timeout), 86_400))
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

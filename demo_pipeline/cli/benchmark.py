@@ -20,8 +20,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--output", type=Path, default=Path("docs/benchmarks.json"), help="rows of other cases are kept"
     )
     parser.add_argument("--commit", help="to record, where git cannot tell")
+    parser.add_argument("--chart", type=Path, metavar="PNG", help="draw the rows in --output instead of timing any")
     args = parser.parse_args(argv)
     with reporting():
+        if args.chart:
+            from demo_pipeline.benchmark.chart import chart
+
+            write_atomically(args.chart, chart(json.loads(args.output.read_bytes())))
+            return
         from demo_pipeline.benchmark.race import race
 
         commit = args.commit or subprocess.getoutput("git describe --always --dirty").splitlines()[0]

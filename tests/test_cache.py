@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from tiny import run_tiny
 from demo_pipeline import accelerate
 from demo_pipeline.build.cache import Entry
 from demo_pipeline.files import digest
+from demo_pipeline.runtime.engine import Engine
 from demo_pipeline.runtime.manifest import read_manifest
 
 
@@ -54,6 +56,21 @@ def test_a_miss_says_why_and_keeps_the_old_entry(fresh, log, options, call, caus
     assert builds(log)[0] == f"building vae: {cause}"
     draw(vae_only(fresh))
     assert not builds(log)
+
+
+def test_a_cached_engine_loads_once_and_in_the_background(fresh, monkeypatch):
+    expected, threads = draw(vae_only(fresh)), []
+
+    def load(*arguments):
+        threads.append(threading.current_thread())
+        return Engine(*arguments)
+
+    monkeypatch.setattr("demo_pipeline.patch.router.Engine", load)
+    pipe = vae_only(fresh)
+    assert psnr(draw(pipe), expected) > 50
+    assert_engines_did_the_work(pipe, "vae")
+    [thread] = threads
+    assert thread is not threading.current_thread()
 
 
 def test_builds_at_once_take_turns(fresh, log):

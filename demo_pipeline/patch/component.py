@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +101,9 @@ class Component:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, call)
             if route is None:
-                with thrift(state.device, self.role):
+                with thrift(state.device, self.role), ThreadPoolExecutor(1) as background:
+                    # Held, but never asked for its result: any error comes again in `add`.
+                    _loading = background.submit(self.router.load_ahead, state, weights, call)
                     torch.cuda.empty_cache()  # what earlier builds left in the allocator
                     expected = self._run_pytorch(given.args, given.kwargs)
                 # Some modules set attributes when they first run.

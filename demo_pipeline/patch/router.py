@@ -52,6 +52,13 @@ class Router:
             raise copy.copy(route)
         return route
 
+    def load_ahead(self, state: State, weights: dict[str, Tensor], call: Call) -> Engine | None:
+        """The cached engine that `add` will try first, and will find loaded for as long as the caller holds it."""
+        if self.options.precisions or state.target.is_baked:  # their keys take a pass over the weights
+            return None
+        job = next(self._job(state, weights, call).alternatives())
+        return self._load(job, state.device) if job.is_cached else None
+
     def add(self, state: State, weights: dict[str, Tensor], call: Call, reference: Reference) -> Route:
         """Take the first engine that gives PyTorch's result for this very call."""
         key, job = self._key(state, call), self._job(state, weights, call, reference)

@@ -13,7 +13,7 @@ PACKAGE = Path(demo_pipeline.__file__).parent
 # Each may import itself and those after it.
 LAYERS = [
     *("cli", "benchmark", "builtin", "__init__", "tuning", "profiling", "accelerate", "patch", "build", "export"),
-    *("runtime", "options", "fast", "models", "recent", "collector", "files", "errors"),
+    *("runtime", "options", "fast", "models", "recent", "files", "errors"),
 ]
 ONNX = {"onnx", "onnx_ir", "onnxscript"}
 

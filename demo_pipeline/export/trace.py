@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import itertools
 import logging
 import threading
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 
-from demo_pipeline.collector import without_collector
 from demo_pipeline.errors import BuildError, UnsupportedError, root_cause
 from demo_pipeline.export import repeats, simplify
 from demo_pipeline.export.architecture import base_tensors, skeleton
@@ -34,7 +34,7 @@ def trace(module: nn.Module, method: str, call: Call, shapes: Shapes) -> bytes:
     failure: Exception | None = None
     for example, shares_blocks in itertools.product(shapes.examples(), (True, False)):
         try:
-            with _tracer_lock, _quiet(), without_collector(), torch.no_grad():
+            with _tracer_lock, _quiet(), _without_collector(), torch.no_grad():
                 hollow = skeleton(module)
                 if shares_blocks:
                     repeats.mark(hollow)
@@ -130,6 +130,18 @@ def blank_result(module: nn.Module, method: str, call: Call) -> Any:
     result, device = Result(fake), next(module.parameters()).device
     outputs = result.tensors(fake).items()
     return result.assemble({name: torch.zeros(out.shape, dtype=out.dtype, device=device) for name, out in outputs})
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Tracing makes millions of objects, and the garbage collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

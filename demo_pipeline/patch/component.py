@@ -13,7 +13,6 @@ from diffusers.models.embeddings import Timesteps
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from demo_pipeline.collector import without_collector
 from demo_pipeline.errors import BuildError, PipelineError, UnsupportedError
 from demo_pipeline.export.call import Call
 from demo_pipeline.options import Options
@@ -102,7 +101,7 @@ class Component:
                 return self.router.prepare(state, weights, call)
             route = self.router.find(state, call)
             if route is None:
-                with thrift(state.device, self.role), without_collector(), ThreadPoolExecutor(1) as background:
+                with thrift(state.device, self.role), ThreadPoolExecutor(1) as background:
                     # Held, but never asked for its result: any error comes again in `add`.
                     _loading = background.submit(self.router.load_ahead, state, weights, call)
                     torch.cuda.empty_cache()  # what earlier builds left in the allocator
